@@ -29,8 +29,8 @@ BARS = [
 
 def speedup(table, row):
     """The row's first, which is on one thread."""
-    page = (_DOCS / "benchmarks.md").read_text(encoding="utf-8")
-    rows = re.search(rf"<!-- {table} -->\n(.*?)<!-- end -->", page, re.DOTALL)[1].splitlines()
+    pages = "".join(page.read_text(encoding="utf-8") for page in (_DOCS / "benchmarks").glob("*.md"))
+    rows = re.search(rf"<!-- {table} -->\n(.*?)<!-- end -->", pages, re.DOTALL)[1].splitlines()
     heading, found = rows[0].split("|"), next(line for line in rows if line.startswith(f"| {row}")).split("|")
     cell = next(cell for title, cell in zip(heading, found, strict=True) if re.search("speed-up|against", title))
     return float(re.search(r"([\d.]+)×", cell)[1])

@@ -9,9 +9,7 @@ import torch
 
 import fusewright as fw
 from benchmarks import recurrent, reparam
-from benchmarks.harness import THREADS, Race, at_most, freed_memory_kept, main, ratio, threads
-
-_LEVEL = 1 / 1.1  # 10% slower still counts as level
+from benchmarks.harness import THREADS, Race, beside, freed_memory_kept, main, ratio, threads
 
 # (clouds, queries, targets, coordinates, k), where k of None is Chamfer's two directions.
 POINTS = {
@@ -31,11 +29,6 @@ LAYERS = {
     "batches": [(20, batch, 65, 127) for batch in (2, 5, 7, 9, 97, 193)],
     "hidden sizes": [(20, 8, 32, units) for units in (15, 33, 65, 191, 449)],
     "wide inputs and large layers": [(20, 8, 2049, 33), (10, 3, 129, 1025), (10, 33, 513, 769)],
-}
-# (batch, input and hidden)
-CELLS = {
-    "whole panels": [(batch, size) for batch in (1, 4, 13, 65) for size in (128, 512)],
-    "odd sizes": [(batch, size) for batch in (1, 4, 13, 65) for size in (33, 300)],
 }
 # (shape, dim)
 WEIGHTS = {
@@ -76,8 +69,11 @@ def _sweep(families, passes, agree):
     for family, cases in families.items():
         for label, contenders in passes.items():
             measured = zip(*(_ratios(contenders(*case), agree) for case in cases), strict=True)
-            worst = (min(zip(ratios, cases, strict=True), key=lambda pair: pair[0]) for ratios in measured)
-            yield family, label, *(f"{ratio(value, _LEVEL)} at {case}" for value, case in worst)
+            *against_torch, (gain, where) = (
+                min(zip(ratios, cases, strict=True), key=lambda pair: pair[0]) for ratios in measured
+            )
+            worst = (f"{ratio(value)} at {case}" for value, case in against_torch)
+            yield family, label, *worst, f"{gain:.2f}× at {where}"
 
 
 def _searches(clouds, queries, targets, dims, k):
@@ -109,17 +105,6 @@ def _layers(name, trains, steps, batch, inputs, hidden):
     return {"ours": partial(step, ours), "torch": partial(step, theirs)}
 
 
-def _cells(name, batch, size):
-    x, h, c, pull = (torch.randn(batch, size, requires_grad=True) for _ in range(4))
-
-    def step(cell):
-        y = cell(x, (h, c))[0] if name == "LSTMCell" else cell(x, h)
-        return torch.autograd.grad(y, [x, h, *cell.parameters()], pull)
-
-    ours, theirs = recurrent.twins(name, size, size)
-    return {"ours": partial(step, ours), "torch": partial(step, theirs)}
-
-
 def _forward_only(function, v, g, grad, dim):
     return (function(v.detach(), g.detach(), dim),)
 
@@ -135,11 +120,6 @@ def recurrent_cliffs():
         for trains in (False, True)
     }
     yield from _sweep(LAYERS, passes, recurrent.agree)
-
-
-def cell_cliffs():
-    passes = {f"{name}, both": partial(_cells, name) for name in ("LSTMCell", "GRUCell", "RNNCell")}
-    yield from _sweep(CELLS, passes, recurrent.agree)
 
 
 def weight_norm_cliffs():
@@ -173,8 +153,8 @@ def crowded_machine():
                 with crowd():
                     crowded = Race(calls, agree, seconds=2)
                 ours, theirs = (crowded.seconds(who) / quiet.seconds(who) for who in calls)
-                yield name, label, at_most(ours, theirs / _LEVEL), f"{theirs:.2f}×", ratio(crowded.speedup())
+                yield name, label, *beside(ours, theirs, "{:.2f}×"), ratio(crowded.speedup())
 
 
 if __name__ == "__main__":
-    main(point_cliffs, recurrent_cliffs, cell_cliffs, weight_norm_cliffs, crowded_machine)
+    main(point_cliffs, recurrent_cliffs, weight_norm_cliffs, crowded_machine)

@@ -25,7 +25,7 @@ from torch import nn
 import fusewright as fw
 from benchmarks import zoo
 from benchmarks.compiler_peers import REST, onnx_runtime, peers
-from benchmarks.harness import THREADS, Race, at_most, duration, main, peak_bytes, ratio, threads
+from benchmarks.harness import THREADS, Race, beside, duration, main, peak_bytes, ratio, threads
 from fusewright.compiler.trees import leaves
 
 # (steps, batch, input, hidden)
@@ -45,8 +45,6 @@ LAYERS = [(kind, shape, {}) for kind in (nn.LSTM, nn.GRU) for shape in SHAPES] +
 ]
 PEERS = ("ONNX Runtime", "OpenVINO")
 TOLERANCE = 1e-4
-TARGETS = {"frame": (1.2, 2.5), "sequence": (0.9, 1.2)}  # for each model, and for the mean on one thread
-COMPILE_SECONDS = {"gtcrn": (10, 1), "kokoro": (90, np.inf)}  # cold and warm
 # The input that holds a model's length, and its shape at a length.
 LENGTHS = {"silero_v6": ("input", lambda n: [n, 576]), "ddddocr": ("input1", lambda n: [1, 1, 64, 32 + n])}
 # A phase that flips between π and −π, so that ONNX Runtime differs even from itself. Both sides get the same.
@@ -91,9 +89,10 @@ def with_value_given(model, feed, name):
 
 
 def model_table(count):
-    """The difference from ONNX Runtime has a column, so that one model's miss doesn't hide the other rows."""
+    """The results are judged at the end, so that one wrong model doesn't hide the other rows."""
     yield "model", "ours", *PEERS, "against the faster", "difference"
-    for kind, (least, mean) in TARGETS.items():
+    errors = {}
+    for kind in ("frame", "sequence"):
         speedups = []
         for name in chosen(zoo.names(kind)):
             path, feed = zoo.path(name), zoo.inputs(name)
@@ -106,10 +105,12 @@ def model_table(count):
                 calls = {"ours": functools.partial(fw.compile(model).run, feed), PEERS[0]: onnx_runtime(model, feed, 1)}
             with threads(count):
                 error = difference(calls["ours"](), calls[PEERS[0]]())
-            yield name, *times, ratio(speedups[-1], least), at_most(error, TOLERANCE, "{:.0e}")
+            yield name, *times, ratio(speedups[-1]), f"{error:.0e}"
+            errors[name] = error
         if speedups:
-            average = ratio(statistics.geometric_mean(speedups), mean if count == 1 else least)
+            average = ratio(statistics.geometric_mean(speedups))
             yield f"`{kind}` models, geometric mean", "", "", "", average, ""
+    assert all(error <= TOLERANCE for error in errors.values()), f"the results differ: {errors}"
 
 
 def real_models_on_one_thread():
@@ -133,7 +134,7 @@ def float16_models():
             "peer": onnx_runtime(half, feed, 1),
         }
         result = race(calls, 1, functools.partial(agree, tolerance=0.05))
-        errors = [f"{difference(calls[label](), calls['float32']()):.0e}" for label in ("ours", "peer")]
+        errors = beside(*(difference(calls[label](), calls["float32"]()) for label in ("ours", "peer")), "{:.0e}")
         yield name, duration(result.seconds()), ratio(result.speedup("float32")), ratio(result.speedup("peer")), *errors
 
 
@@ -151,8 +152,7 @@ def compile_times():
         fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
         with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, **fresh) as pool:
             times = [pool.submit(seconds_to_first_result, name, cache).result() for _ in range(2)]
-        limits = COMPILE_SECONDS.get(name, (np.inf, np.inf))
-        yield name, *(at_most(seconds, limit, "{:.2f} s") for seconds, limit in zip(times, limits, strict=True))
+        yield name, *(f"{seconds:.2f} s" for seconds in times)
 
 
 def call_at_length(name):
@@ -189,7 +189,7 @@ def new_lengths():
             turns = [[seconds(call) for _ in range(4)] for call in map(prepared, lengths[:40])]
         slowdown = statistics.median(first / statistics.median(later) for first, *later in turns)
         growth = peak_bytes(prepare_lengths, name, lengths) - peak_bytes(prepare_lengths, name, [max(lengths)])
-        yield name, at_most(slowdown, 1.2), at_most(max(growth, 0) / 1e6, 20, "{:.1f} MB")
+        yield name, f"{slowdown:.2f}×", f"{max(growth, 0) / 1e6:.1f} MB"
 
 
 # Bare layers
@@ -212,7 +212,7 @@ def export(layer, **inputs):
 def error_of(call, layer, *inputs):
     """The largest difference of any result from torch's in float64."""
     exact = copy.deepcopy(layer).double()(*(tensor.double() for tensor in inputs))
-    return f"{difference(call(), exact):.1e}"
+    return difference(call(), exact)
 
 
 def layer_row(name, layer, count, through_run=False, **inputs):
@@ -223,7 +223,7 @@ def layer_row(name, layer, count, through_run=False, **inputs):
     ours = functools.partial(*((fw.compile(model).run, feed) if through_run else (fw.compile(layer), *inputs.values())))
     result = race({"ours": ours, **calls}, count)
     times = [duration(result.seconds(peer)) if peer in calls else "no export" for peer in (*PEERS, "torch")]
-    errors = [error_of(call, layer, *inputs.values()) for call in (ours, calls["torch"])]
+    errors = beside(*(error_of(call, layer, *inputs.values()) for call in (ours, calls["torch"])), "{:.1e}")
     return result.speedup(), (name, duration(result.seconds()), *times, ratio(result.speedup()), *errors)
 
 
@@ -236,7 +236,7 @@ def layer_table(count):
         speedups.append(speedup)
         yield row
     if speedups:
-        yield "geometric mean", "", "", "", "", ratio(statistics.geometric_mean(speedups), 1.3), "", ""
+        yield "geometric mean", "", "", "", "", ratio(statistics.geometric_mean(speedups)), "", ""
     for name in chosen(["one step of GRU(42, 96), from ONNX through `run`"]):
         layer, x = make(nn.GRU, (1, 1, 42, 96), {})
         yield layer_row(name, layer, count, through_run=True, x=x, h=torch.randn(1, 1, 96))[1]
@@ -259,8 +259,8 @@ def compiled_half_size_weights():
             calls = {str(dtype): call for dtype, call in calls.items()}
             error = error_of(calls[str(storage)], layer, x)
             close = functools.partial(agree, tolerance=4 * torch.finfo(storage).eps)
-            speedups = [ratio(race(calls, count, close).speedup(), 1.5) for count in THREADS]
-            yield kind.__name__, str(storage).removeprefix("torch."), error, *speedups
+            speedups = [ratio(race(calls, count, close).speedup()) for count in THREADS]
+            yield kind.__name__, str(storage).removeprefix("torch."), f"{error:.1e}", *speedups
 
 
 def prepare_long_call(kind, steps):

@@ -17,7 +17,7 @@ from benchmarks import zoo
 from benchmarks.c_libraries import Library, link
 from benchmarks.compiler import TOLERANCE, difference
 from benchmarks.compiler_peers import onnx_runtime
-from benchmarks.harness import Race, at_most, duration, main, ratio, threads
+from benchmarks.harness import Race, duration, main, ratio, threads
 from fusewright.compiler.native import building
 from fusewright.compiler.passes import PASSES
 
@@ -99,9 +99,10 @@ def exported_models():
             assert call() == 0
             error = difference(outputs, onnx_runtime(onnx.load(zoo.path(name)), feed, 1)())
             result = Race({"C": call, "Python": functools.partial(compiled.run, feed)}, lambda a, b: None, seconds=0.6)
-        beyond = at_most((stored - weight_bytes(compiled)) / 1e6, 1, "{:.2f} MB")
+        assert error <= TOLERANCE, f"{name} differs by {error:.1e}"
+        beyond = f"{(stored - weight_bytes(compiled)) / 1e6:.2f} MB"
         speed = duration(result.seconds()), ratio(result.speedup())
-        yield name, size(stored), beyond, *speed, at_most(error, TOLERANCE, "{:.0e}")
+        yield name, size(stored), beyond, *speed, f"{error:.0e}"
 
 
 def run_program(command):

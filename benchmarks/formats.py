@@ -20,7 +20,7 @@ def _race(path, peer, read):
         with threads(count):
             calls = {"ours": partial(fw.read_points, path), peer: partial(read, path)}
             race = Race(calls, lambda a, b: np.testing.assert_array_equal(a.numpy(), b), least_rounds=9)
-        cells += [duration(race.seconds()), ratio(race.speedup(), 1 / 1.1)]
+        cells += [duration(race.seconds()), ratio(race.speedup())]
     return cells
 
 

@@ -1,6 +1,5 @@
 """Sampling, ball query, matching and the distance to a mesh, against their peers."""
 
-import itertools
 import math
 import multiprocessing
 import os
@@ -22,18 +21,17 @@ from benchmarks import point_shapes as shapes
 from benchmarks.harness import THREADS, Race, duration, header, main, ratio
 
 _BALL = 32  # points wanted from each
-_BALL_PEERS = {("SciPy", "pynanoflann"): 4, ("napf", "pykdtree"): 1}  # and the speed-up to reach
 _TOLERANCE = 1e-3
 
 
-def _against(ours, field, agree, target, rounds=3):
+def _against(ours, field, agree, rounds=3):
     """`field(threads)` gives `(library, call)` for every setting. Each library's best is raced."""
     for count in THREADS:
         with peers.threads(count):
             calls = {"ours": ours, **peers.best_settings(field(count))}
             race = Race(calls, agree, seconds=0.3, least_rounds=rounds, rest=peers.SPIN_SECONDS)
         yield duration(race.seconds())
-        yield f"{ratio(race.speedup(), target)} {race.fastest_peer}"
+        yield f"{ratio(race.speedup())} {race.fastest_peer}"
 
 
 def _samplers(clouds, k, count):
@@ -60,10 +58,10 @@ def sampling_speed():
             ("in a cube", torch.rand(batch, points, 3)),
         ):
             ours, agree = partial(fw.farthest_points, clouds, k), partial(_same_cover, clouds)
-            yield f"{batch} × {points:,} {name}", f"{k:,}", *_against(ours, partial(_samplers, clouds, k), agree, 2)
+            yield f"{batch} × {points:,} {name}", f"{k:,}", *_against(ours, partial(_samplers, clouds, k), agree)
 
 
-def _ball_finders(names, x, y, radius, count):
+def _ball_finders(x, y, radius, count):
     def find(name, leaf, workers, pair):
         library = peers.LIBRARIES[name]
         return library.ball(library.build(pair[1], leaf), pair[0], radius, _BALL, workers)
@@ -73,7 +71,7 @@ def _ball_finders(names, x, y, radius, count):
         found = peers.each(count if spread else 1, partial(find, name, leaf, 1 if spread else count), pairs)
         return peers.Answer(found, peers.LIBRARIES[name].squared)
 
-    for name in names:
+    for name in peers.LIBRARIES:
         for leaf in peers.LEAF_SIZES:
             for spread in {False, count > 1 and len(x) > 1}:
                 yield name, partial(answer, name, leaf, spread)
@@ -87,15 +85,15 @@ def _same_balls(radius, ours, theirs):
 
 
 def ball_query_speed():
-    yield header("centres", "radius", "points in a ball", "peers")
+    yield header("centres", "radius", "points in a ball")
     for batch, queries, points, radii in ((32, 512, 2048, (0.1, 0.2, 0.4)), (1, 100_000, 10**6, (0.01,))):
         y = shapes.sphere(batch, points)
         x = y[:, :queries].contiguous()
-        for radius, (names, target) in itertools.product(radii, _BALL_PEERS.items()):
-            ours, field = partial(fw.ball_query, x, y, radius, _BALL), partial(_ball_finders, names, x, y, radius)
-            cells = _against(ours, field, partial(_same_balls, radius), target, rounds=3 if batch > 1 else 2)
+        for radius in radii:
+            ours, field = partial(fw.ball_query, x, y, radius, _BALL), partial(_ball_finders, x, y, radius)
+            cells = _against(ours, field, partial(_same_balls, radius), rounds=3 if batch > 1 else 2)
             work = f"{batch} × {queries:,} in {points:,}", radius, round(points * radius**2 / 4)
-            yield *work, ", ".join(names), *cells
+            yield *work, *cells
 
 
 def _with_pot(pair):
@@ -128,7 +126,7 @@ def emd_speed():
         }
         for name, (x, y) in work.items():
             ours = partial(fw.emd, x, y, tolerance=_TOLERANCE)
-            yield points, name, *_against(ours, partial(_matchers, x, y), _within_tolerance, 3, rounds=2)
+            yield points, name, *_against(ours, partial(_matchers, x, y), _within_tolerance, rounds=2)
 
 
 def _mesh_races(count):
@@ -148,7 +146,7 @@ def _mesh_races(count):
         }
         with peers.threads(count):
             race = Race(calls, lambda a, b: np.testing.assert_allclose(a.dist, b[0], 1e-5, 1e-12), 0, least_rounds=2)
-        cells[name] = duration(race.seconds()), f"{ratio(race.speedup(), 3)} libigl"
+        cells[name] = duration(race.seconds()), f"{ratio(race.speedup())} libigl"
     return cells
 
 

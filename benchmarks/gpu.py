@@ -25,15 +25,15 @@ DEVICE = "cuda"
 QUEUED = 10  # calls between two waits for the device, so that the host runs ahead as it does in training
 RACE = {"seconds": 1.0, "least_rounds": 5}
 
-BATCHES = [(32, 2048, 5), (8, 8192, 1), (256, 256, 1)]  # clouds, points, and the speed-up to reach
-LARGE = [(100_000, None), (1_000_000, 0.05)]  # points, and the time to beat
-WEIGHTS = [  # shape, dim, and the speed-up to reach
-    ((512, 512, 3), 0, 1),
-    ((8192, 8192), 0, 1),
-    ((512, 512, 3, 3), 1, 3),
-    ((2048, 2048, 3, 3), 1, 3),
-    ((768, 48, 128), 2, 1),
-    ((8192, 8192), None, 1),
+BATCHES = [(32, 2048), (8, 8192), (256, 256)]  # clouds and points
+LARGE = [100_000, 1_000_000]
+WEIGHTS = [  # shape and dim
+    ((512, 512, 3), 0),
+    ((8192, 8192), 0),
+    ((512, 512, 3, 3), 1),
+    ((2048, 2048, 3, 3), 1),
+    ((768, 48, 128), 2),
+    ((8192, 8192), None),
 ]
 MODEL = [(width, width, taps) for width in (256, 128, 64, 32) for taps in (3, 7, 11) for _ in range(6)]
 
@@ -51,9 +51,9 @@ def race(calls, agree=torch.testing.assert_close):
     return Race({name: queued(call) for name, call in calls.items()}, agree, **RACE)
 
 
-def times(result, target):
+def times(result):
     ours, theirs = (duration(result.seconds(name) / QUEUED) for name in (result.ours, result.fastest_peer))
-    return ours, theirs, ratio(result.speedup(), target), f"{target}×"
+    return ours, theirs, ratio(result.speedup())
 
 
 def with_backward(function, leaves, grads=None):
@@ -73,12 +73,12 @@ def gpu_chamfer():
     def same_loss(ours, theirs):  # cdist expands the square, so it picks other neighbours among the nearly equal
         torch.testing.assert_close(ours[0], theirs[0], rtol=1e-3, atol=0)
 
-    yield "clouds × points", "forward and backward", "`cdist` with `min`", "speed-up", "target"
-    for batch, size, target in BATCHES:
+    yield "clouds × points", "forward and backward", "`cdist` with `min`", "speed-up"
+    for batch, size in BATCHES:
         x, y = (torch.randn(batch, size, 3, device=DEVICE, requires_grad=True) for _ in range(2))
         losses = {"fusewright": chamfer_distance, "cdist": cdist_loss}
         calls = {name: with_backward(lambda f=loss, x=x, y=y: f(x, y), (x, y)) for name, loss in losses.items()}
-        yield f"{batch} × {size:,}", *times(race(calls, same_loss), target)
+        yield f"{batch} × {size:,}", *times(race(calls, same_loss))
 
 
 CLOUDS = {
@@ -90,16 +90,15 @@ CLOUDS = {
 
 
 def gpu_large_clouds():
-    yield "points", "shape", "`chamfer`, sort included", "target"
-    for size, target in LARGE:
+    yield "points", "shape", "`chamfer`, sort included"
+    for size in LARGE:
         for name, make in CLOUDS.items():
             x, y = make(size).to(DEVICE), make(size).to(DEVICE)
             some = torch.randint(size, (32,), device=DEVICE)
             expected = (x[some, None] - y).square().sum(2).amin(1)
             torch.testing.assert_close(chamfer(x, y).dist1[some], expected, rtol=1e-6, atol=0)
             seconds = race({"fusewright": lambda x=x, y=y: chamfer(x, y)}).seconds() / QUEUED
-            shown = f"**{duration(seconds)}**" if target and seconds > target else duration(seconds)
-            yield f"{size:,}", name, shown, duration(target) if target else ""
+            yield f"{size:,}", name, duration(seconds)
 
 
 def direction_and_magnitudes(shape, dim):
@@ -113,15 +112,15 @@ def same_weights(ours, theirs):
 
 
 def gpu_weight_norm():
-    yield "weights", "dim", "forward and backward", "torch", "speed-up", "target"
-    for shape, dim, target in WEIGHTS:
+    yield "weights", "dim", "forward and backward", "torch", "speed-up"
+    for shape, dim in WEIGHTS:
         pair, grad = direction_and_magnitudes(shape, dim), torch.randn(shape, device=DEVICE)
         functions = {
             "fusewright": lambda pair=pair, dim=dim: weight_norm(*pair, dim),
             "torch": lambda pair=pair, dim=dim: torch._weight_norm(*pair, -1 if dim is None else dim),
         }
         calls = {name: with_backward(function, pair, grad) for name, function in functions.items()}
-        yield " × ".join(map(str, shape)), dim, *times(race(calls, same_weights), target)
+        yield " × ".join(map(str, shape)), dim, *times(race(calls, same_weights))
 
     vs, gs = zip(*(direction_and_magnitudes(shape, 0) for shape in MODEL), strict=True)
     functions = {
@@ -130,7 +129,7 @@ def gpu_weight_norm():
     }
     grads = [torch.randn_like(v) for v in vs]
     calls = {name: with_backward(function, vs + gs, grads) for name, function in functions.items()}
-    yield f"{len(vs)} convolutions, as in `cached_weights`", 0, *times(race(calls, same_weights), 1)
+    yield f"{len(vs)} convolutions, as in `cached_weights`", 0, *times(race(calls, same_weights))
 
 
 def run():

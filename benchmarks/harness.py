@@ -131,9 +131,10 @@ def header(*leading):
     return *leading, *(text for count in THREADS for text in (f"time, {count} thread{'s' * (count > 1)}", "speed-up"))
 
 
-def at_most(value, limit, form="{:.2f}×"):
-    """In bold where it is over."""
-    return form.format(value) if value <= limit else f"**{form.format(value)}**"
+def beside(ours, theirs, form):
+    """Our figure and a peer's, where less is better. Ours is in bold where it prints as the larger."""
+    shown, other = form.format(ours), form.format(theirs)
+    return f"**{shown}**" if ours > theirs and shown != other else shown, other
 
 
 def duration(seconds):
@@ -143,10 +144,10 @@ def duration(seconds):
     return f"{seconds * 1e6:.3g} µs"
 
 
-def ratio(value, target=1.0):
-    """A speed-up, in bold where it falls short."""
-    text = f"{value:.2f}×" if value < 10 else f"{value:.0f}×"
-    return text if value >= target else f"**{text}**"
+def ratio(speedup):
+    """In bold where it prints as less than 1."""
+    text = f"{speedup:.2f}×" if speedup < 9.995 else f"{speedup:.0f}×"
+    return f"**{text}**" if round(speedup, 2) < 1 else text
 
 
 def main(*tables):

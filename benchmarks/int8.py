@@ -21,7 +21,7 @@ import fusewright as fw
 from benchmarks import speaker, zoo
 from benchmarks.compiler import agree, export, make
 from benchmarks.compiler_peers import onnx_runtime
-from benchmarks.harness import THREADS, Race, at_most, duration, header, main, ratio, threads
+from benchmarks.harness import THREADS, Race, beside, duration, header, main, ratio, threads
 from fusewright.compiler.executable import Executable
 from fusewright.compiler.frontends.onnx import translate
 from fusewright.compiler.native import building
@@ -76,8 +76,8 @@ def int8_lstm():
             for count, result in races.items():
                 speedups[count].append(np.median(np.divide(result.turns["peer"], result.turns[source])))
                 row += duration(result.seconds(source)), ratio(speedups[count][-1])
-            yield *row, at_most(error(ours(), exact), theirs, "{:.2%}"), f"{theirs:.2%}"
-    means = (ratio(statistics.geometric_mean(speedups[count]), 1.2) for count in THREADS)
+            yield *row, *beside(error(ours(), exact), theirs, "{:.2%}")
+    means = (ratio(statistics.geometric_mean(speedups[count])) for count in THREADS)
     yield "geometric mean", "", *(text for mean in means for text in ("", mean)), "", ""
 
 
@@ -91,17 +91,17 @@ def weight_bytes(model, storage):
 
 def int8_against_float32():
     yield *header("layer"), "error", "weights' memory"
-    layers = {f"GRU {shape}": (*make(nn.GRU, shape, {}), 1.8) for shape in SHAPES[:3]}
-    layers |= {f"LSTM {shape}": (*make(nn.LSTM, shape, {}), 1) for shape in SHAPES[::3]}
-    layers |= {f"Linear(1024, 1024), {n} row(s)": (nn.Linear(1024, 1024), torch.randn(n, 1024), 1) for n in (1, 128)}
-    for name, (layer, x, target) in layers.items():
+    layers = {f"GRU {shape}": make(nn.GRU, shape, {}) for shape in SHAPES[:3]}
+    layers |= {f"LSTM {shape}": make(nn.LSTM, shape, {}) for shape in SHAPES[::3]}
+    layers |= {f"Linear(1024, 1024), {n} row(s)": (nn.Linear(1024, 1024), torch.randn(n, 1024)) for n in (1, 128)}
+    for name, (layer, x) in layers.items():
         (model, feed), row = export(layer, x=x), [name]
         calls = {dtype: functools.partial(fw.compile(model, weights=dtype).run, feed) for dtype in (torch.int8, None)}
         for count in THREADS:
             result = race({str(dtype): call for dtype, call in calls.items()}, count)
-            row += duration(result.seconds()), ratio(result.speedup(), target)
+            row += duration(result.seconds()), ratio(result.speedup())
         share = weight_bytes(model, torch.int8) / weight_bytes(model, None)
-        yield *row, f"{error(*(call() for call in calls.values())):.2%}", at_most(share, 0.3, "{:.1%}")
+        yield *row, f"{error(*(call() for call in calls.values())):.2%}", f"{share:.1%}"
 
 
 def int8_speaker_encoder():
@@ -170,7 +170,7 @@ def _errors(name, reference, feeds, measures):
     exact, *found = ([run(feed) for feed in feeds] for run in runs)
     for label, measure in measures.items():
         ours, theirs = (np.mean([*map(error, map(measure, each), map(measure, exact))]) for each in found)
-        yield name, label, at_most(ours, theirs, "{:.2%}"), f"{theirs:.2%}"
+        yield name, label, *beside(ours, theirs, "{:.2%}")
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import fusewright as fw
 from benchmarks import module_zoo as zoo
 from benchmarks.compiler import agree, export
 from benchmarks.compiler_peers import onnx_runtime
-from benchmarks.harness import Race, at_most, duration, main, peak_bytes, ratio
+from benchmarks.harness import Race, duration, main, peak_bytes, ratio
 
 torch.set_num_threads(1)
 
@@ -30,7 +30,7 @@ def seconds(function, *arguments):
 
 def capture_time(model, *inputs):
     """Up to the first result. It has been compiled once already, so the native code is in the cache."""
-    return at_most(seconds(lambda: fw.compile(model, inputs)(*inputs)), 5, "{:.1f} s")
+    return f"{seconds(lambda: fw.compile(model, inputs)(*inputs)):.1f} s"
 
 
 def module_steps():
@@ -43,26 +43,19 @@ def module_steps():
         inputs = x, torch.randn(1, 1, 128)
         from_onnx = fw.compile(export(model.eval(), x=x, state=inputs[1])[0])
         result = race(fw.compile(model, inputs), {"ours from ONNX": from_onnx}, *inputs)
-        yield step_row(name, result, 1 / 1.2, capture_time(model, *inputs))
+        yield step_row(name, result, capture_time(model, *inputs))
 
     model, frame = zoo.Denoiser().eval(), torch.randn(1, 40, 1)
     compiled = fw.compile(model, frame)
     for _ in range(3):
         agree(compiled(frame), model(frame))
     result = race(compiled, {"eager": model}, frame)
-    yield step_row("a convolution and GRU that keep their state", result, 3, capture_time(model, frame))
+    yield step_row("a convolution and GRU that keep their state", result, capture_time(model, frame))
 
 
-def step_row(name, result, target, capture):
+def step_row(name, result, capture):
     peer = result.fastest_peer
-    return (
-        name,
-        duration(result.seconds()),
-        peer,
-        duration(result.seconds(peer)),
-        ratio(result.speedup(), target),
-        capture,
-    )
+    return name, duration(result.seconds()), peer, duration(result.seconds(peer)), ratio(result.speedup()), capture
 
 
 def whole_modules():
@@ -96,9 +89,7 @@ def modules_against_accelerate():
     ]:
         compiled = fw.compile(model.eval(), inputs[0][:5] if isinstance(model, zoo.TimeLoop) else inputs)
         result = race(compiled, {"peer": fw.accelerate(model)}, *inputs)
-        theirs = result.seconds("peer")
-        least = theirs / max(1.1 * theirs, theirs + 100e-6)
-        yield name, duration(result.seconds()), duration(theirs), ratio(result.speedup(), least)
+        yield name, duration(result.seconds()), duration(result.seconds("peer")), ratio(result.speedup())
 
 
 def prepare_decoding(lengths):
@@ -118,7 +109,7 @@ def decoder_at_new_lengths():
     memories = [torch.randn(1, length, 128) for length in lengths]
     speedups = speedups_of_first_calls(compiled, model, memories)
     agree(compiled(memories[-1]), model(memories[-1]))
-    rise = at_most(peak_bytes(prepare_decoding, lengths) / 1e6, 50, "{:.1f} MB")
+    rise = f"{peak_bytes(prepare_decoding, lengths) / 1e6:.1f} MB"
     yield ratio(statistics.median(speedups)), ratio(min(speedups)), rise
 
 

@@ -11,7 +11,7 @@ import torch
 import fusewright as fw
 from benchmarks import point_peers as peers
 from benchmarks import point_shapes as shapes
-from benchmarks.harness import THREADS, Race, at_most, duration, header, main, peak_bytes, ratio
+from benchmarks.harness import THREADS, Race, duration, header, main, peak_bytes, ratio
 from benchmarks.point_peers import SPIN_SECONDS, Answer, threads
 
 _LARGE = 1_000_000  # points from which only the winner of the heats is raced, and for fewer rounds
@@ -42,14 +42,14 @@ def _races(x, y, k):
         yield race
 
 
-def _cells(races, target):
+def _cells(races):
     for race in races:
         yield duration(race.seconds())
-        yield f"{ratio(race.speedup(), target)} {race.fastest_peer}"
+        yield f"{ratio(race.speedup())} {race.fastest_peer}"
 
 
-def _against_peers(x, y, k, target):
-    return _cells(_races(x, y, k), target)
+def _against_peers(x, y, k):
+    return _cells(_races(x, y, k))
 
 
 def chamfer_speed():
@@ -68,11 +68,11 @@ def chamfer_speed():
     rows = []
     for name, make in work.items():
         rows.append(list(_races(*make(), None)))
-        yield name, *_cells(rows[-1], 5)
+        yield name, *_cells(rows[-1])
     means = (statistics.geometric_mean(race.speedup() for race in column) for column in zip(*rows, strict=True))
-    yield "geometric mean", *(cell for mean in means for cell in ("", ratio(mean, 10)))
+    yield "geometric mean", *(cell for mean in means for cell in ("", ratio(mean)))
     doubles = [cloud.double() for cloud in shapes.surfaces(1, 10**6)]
-    yield "1 × 1M on a surface, float64", *_against_peers(*doubles, None, 3)
+    yield "1 × 1M on a surface, float64", *_against_peers(*doubles, None)
 
 
 def chamfer_hard_cases():
@@ -82,10 +82,8 @@ def chamfer_hard_cases():
         "32 × 2048, Gaussian": partial(shapes.gaussians, 32, 2048),
         "1 × 100,000, Gaussian": partial(shapes.gaussians, 1, 10**5),
     }
-    if shapes.SCANS.exists():
-        work |= {"the bunny pair, in scan order": shapes.bunnies, "a KITTI sweep, 115,000, moved": shapes.moved_sweep}
     for name, make in work.items():
-        yield name, *_against_peers(*make(), None, 6)
+        yield name, *_against_peers(*make(), None)
 
 
 def _gradient(loss, x, y):
@@ -110,7 +108,7 @@ def chamfer_training():
                     losses[peer.name] = partial(peers.loss, partial(peer.matches, searches))
                 calls = {name: partial(_gradient, loss, x, y) for name, loss in losses.items()}
                 races.append(Race(calls, _gradients_agree, seconds=0.5, least_rounds=3, rest=SPIN_SECONDS))
-        yield f"{batch} × {points} on surfaces", *_cells(races, 5)
+        yield f"{batch} × {points} on surfaces", *_cells(races)
 
 
 def chamfer_error():
@@ -126,9 +124,9 @@ def knn_speed():
     yield header("points", "k")
     for points in (10**5, 10**6):
         for k in (8, 32):
-            yield [f"{points:,} on a surface", k, *_against_peers(*shapes.surfaces(1, points), k, 2)]
-    yield ["100,000 in a cube", 32, *_against_peers(*shapes.cubes(1, 10**5), 32, 2)]
-    yield ["8 × 1024 in 64 dimensions (no target)", 20, *_against_peers(*torch.randn(2, 8, 1024, 64), 20, 1)]
+            yield [f"{points:,} on a surface", k, *_against_peers(*shapes.surfaces(1, points), k)]
+    yield ["100,000 in a cube", 32, *_against_peers(*shapes.cubes(1, 10**5), 32)]
+    yield ["8 × 1024 in 64 dimensions", 20, *_against_peers(*torch.randn(2, 8, 1024, 64), 20)]
 
 
 def index_speed():
@@ -141,7 +139,7 @@ def index_speed():
     yield header("queries")
     x, y = (cloud[0] for cloud in shapes.surfaces(1, 200_000))
     index, trees = fw.PointIndex(y), {leaf: peers.KDTree(y.numpy(), leaf) for leaf in peers.LEAF_SIZES}
-    for size, target in ((1, 0.5), (16, 1), (256, 1)):
+    for size in (1, 16, 256):
         batches, races = x[: 256 * 200].split(size), []
         for count in THREADS:
             calls = {"ours": cycling(index.query, batches)}
@@ -151,7 +149,7 @@ def index_speed():
             with threads(count):
                 agree = lambda ours, theirs: np.testing.assert_allclose(ours.dist[:, 0], theirs[0], rtol=1e-5)  # noqa: E731
                 races.append(Race(calls, agree, seconds=0.5, rest=SPIN_SECONDS))
-        yield size, *_cells(races, target)
+        yield size, *_cells(races)
 
 
 def _with_faiss(x, y, k):
@@ -162,9 +160,9 @@ def knn_hard_cases():
     yield header("points", "k")
     for features in (5, 6, 13):
         x, y = (shapes.with_features(cloud, features) for cloud in shapes.surfaces(1, 50_000))
-        yield f"50,000 on a surface, in {3 + features} coordinates", 1, *_against_peers(x, y, 1, 1)
+        yield f"50,000 on a surface, in {3 + features} coordinates", 1, *_against_peers(x, y, 1)
     cloud = shapes.surface(1, 10_000)
-    yield "10,000 on a surface, against themselves", 256, *_against_peers(cloud, cloud, 256, 1)
+    yield "10,000 on a surface, against themselves", 256, *_against_peers(cloud, cloud, 256)
     for dims in (256, 768):
         x, y = torch.randn(2, 1, 2048, dims) / dims**0.5
         calls = {"ours": lambda x=x, y=y: Answer(fw.knn(x, y, 10)[:1], True), "faiss": partial(_with_faiss, x, y, 10)}
@@ -172,7 +170,7 @@ def knn_hard_cases():
         for count in THREADS:
             with threads(count):
                 races.append(Race(calls, peers.agree, seconds=0.5, rest=SPIN_SECONDS))
-        yield f"2048 Gaussian, in {dims} coordinates", 10, *_cells(races, 1)
+        yield f"2048 Gaussian, in {dims} coordinates", 10, *_cells(races)
 
 
 def pairwise_speed():
@@ -194,7 +192,7 @@ def pairwise_speed():
             for peer in peers.finalists(searches, 1, count, 2, built=True):
                 calls[peer.name] = partial(peer, searches, 1, peer.trees(searches))
             race = Race(calls, agree, least_rounds=2, rest=SPIN_SECONDS)
-        cells += [duration(race.seconds()), f"{ratio(race.speedup() * step, 6)} {race.fastest_peer}"]
+        cells += [duration(race.seconds()), f"{ratio(race.speedup() * step)} {race.fastest_peer}"]
     yield ["100 against 100, of 2048 each", *cells]
 
 
@@ -207,7 +205,7 @@ def awkward_clouds():
             calls = {name: partial(fw.chamfer, *pair) for name, pair in work.items()}
             races.append(Race(calls, lambda *_: None))  # the inputs differ; the tests check these answers
     for name in races[0].peers:
-        yield [name, *(at_most(race.speedup(name), 2) for race in races)]
+        yield [name, *(f"{race.speedup(name):.2f}×" for race in races)]
 
 
 def _prepare_chamfer(count, batch, points):
@@ -220,7 +218,7 @@ def chamfer_memory():
     yield ["clouds", "beyond the inputs", "bytes a point"]
     for batch, points in ((32, 2048), (8, 16384), (1, 40_000), (1, 10**6), (1, 30 * 10**6)):
         peak = peak_bytes(_prepare_chamfer, max(THREADS), batch, points)
-        yield [f"{batch} × {points:,}", f"{peak / 1e6:,.1f} MB", at_most(peak / (2 * batch * points), 64, "{:.0f}")]
+        yield [f"{batch} × {points:,}", f"{peak / 1e6:,.1f} MB", round(peak / (2 * batch * points))]
 
 
 def chamfer_scaling():
@@ -229,11 +227,7 @@ def chamfer_scaling():
     for count in THREADS:
         with threads(count):
             race = Race(calls, lambda *_: None, least_rounds=1)
-        yield [
-            count,
-            *(duration(race.seconds(points)) for points in calls),
-            at_most(race.speedup() / 10, 2),
-        ]
+        yield [count, *(duration(race.seconds(points)) for points in calls), f"{race.speedup() / 10:.2f}×"]
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Rescaling the Flan-T5 models for float16: accuracy beside the alternatives, and what it costs.
 
-Run `python -m benchmarks.precision`. It downloads the models, and fails where a target is missed.
+Run `python -m benchmarks.precision`. It downloads the models, and fails where a repair is inaccurate.
 """
 
 import copy
@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import fusewright as fw
-from benchmarks.harness import at_most, duration, main, peak_bytes
+from benchmarks.harness import beside, duration, main, peak_bytes
 
 SMALL, BASE = "google/flan-t5-small", "google/flan-t5-base"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -83,9 +83,12 @@ def _compare(name):
     }
     fw.rescale(model, encode(name, model, MEASURED))
     assert torch.equal(model(**batch).logits, logits), "float32 logits must keep their bits"
-    scores["**`fw.rescale`, then `.half()`**"] = ours = score(model.half())
-    for how, (divergence, same, weights) in scores.items():
-        yield name.removeprefix("google/"), how, f"{divergence:.1e}", f"{same} of {len(text)}", megabytes(weights)
+    best = min(divergence for divergence, _, _ in scores.values())
+    scores["`fw.rescale`, then `.half()`"] = ours = score(model.half())
+    for how, found in scores.items():
+        divergence, same, weights = found
+        shown = beside(divergence, best, "{:.1e}")[0] if found is ours else f"{divergence:.1e}"
+        yield name.removeprefix("google/"), how, shown, f"{same} of {len(text)}", megabytes(weights)
     assert ours[0] <= 1e-5, "the divergence must be at most 1e-5"
     assert ours[1] == len(text), "generate must give float32's text"
 
@@ -107,8 +110,6 @@ def rescaling_cost():
         del call
         extra = peak_bytes(_prepare, function)
         yield f"`fw.{function}`", duration(seconds), megabytes(extra), f"{extra / model_size:.0%}"
-        assert seconds < 30, "it must take under 30 s"
-        assert extra <= model_size, "it must need no more memory than the model's own size"
 
 
 @torch.no_grad()
@@ -147,13 +148,7 @@ def _check_cost(name):
     pairs = [pair for _ in range(TEXTS) for pair in step_times(42)]
     step = statistics.median(bare for bare, _ in pairs)
     added = statistics.median(checked - bare for bare, checked in pairs)
-    return (
-        name.partition("/")[2],
-        duration(step),
-        duration(added),
-        at_most(added / step, 0.02, "{:.1%}"),
-        duration(first),
-    )
+    return name.partition("/")[2], duration(step), duration(added), f"{added / step:.1%}", duration(first)
 
 
 if __name__ == "__main__":

@@ -9,18 +9,29 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence, pack_sequence
 
 import fusewright as fw
-from benchmarks.harness import THREADS, Race, duration, header, main, peak_bytes, ratio, relative_errors, threads
+from benchmarks.harness import (
+    THREADS,
+    Race,
+    beside,
+    duration,
+    header,
+    main,
+    peak_bytes,
+    ratio,
+    relative_errors,
+    threads,
+)
 from benchmarks.peak import peak_flops
 
 INFERENCE = [(100, 1, 64, 128), (160, 1, 40, 256), (75, 1, 512, 512), (100, 32, 128, 256)]
 STEPS, BATCH = 100, 32
 TRAINING = {
-    "GRU (32, 64)": ("GRU", 32, 64, {}, 3),
-    "LSTM (32, 64)": ("LSTM", 32, 64, {}, 1.3),
-    "GRU (128, 256)": ("GRU", 128, 256, {}, 1.4),
-    "LSTM (128, 256), projected to 128": ("LSTM", 128, 256, {"proj_size": 128}, 1.4),
-    "LSTM (128, 256)": ("LSTM", 128, 256, {}, 1.1),
-    "two-way LSTM (128, 256), packed": ("LSTM", 128, 256, {"bidirectional": True}, 2),
+    "GRU (32, 64)": ("GRU", 32, 64, {}),
+    "LSTM (32, 64)": ("LSTM", 32, 64, {}),
+    "GRU (128, 256)": ("GRU", 128, 256, {}),
+    "LSTM (128, 256), projected to 128": ("LSTM", 128, 256, {"proj_size": 128}),
+    "LSTM (128, 256)": ("LSTM", 128, 256, {}),
+    "two-way LSTM (128, 256), packed": ("LSTM", 128, 256, {"bidirectional": True}),
 }
 # (steps, batch, input, hidden); a cell has no steps
 ODD_WIDTHS = [
@@ -59,14 +70,14 @@ def without_onednn(call):
     return plain
 
 
-def columns(ours, theirs, target, has_onednn, flops=None):
+def columns(ours, theirs, has_onednn, flops=None):
     calls = {"ours": ours, "torch": theirs} | ({"torch without oneDNN": without_onednn(theirs)} if has_onednn else {})
     for count in THREADS:
         with threads(count):
             race = Race(calls, agree)
             share = f", {flops / min(race.turns['ours']) / peak_flops(count):.0%} of peak" if flops else ""
         yield duration(race.seconds()) + share
-        yield ratio(race.speedup(), target)
+        yield ratio(race.speedup())
 
 
 def multiply_adds(layer, rows):
@@ -75,33 +86,27 @@ def multiply_adds(layer, rows):
 
 @torch.inference_mode()
 def recurrent_inference():
-    yield header("layer", "steps, batch, input, hidden", "target")
+    yield header("layer", "steps, batch, input, hidden")
     for name in ("LSTM", "GRU"):
         for steps, batch, inputs, hidden in INFERENCE:
             layers, x = twins(name, inputs, hidden), torch.randn(steps, batch, inputs)
-            target = 2 if (name, hidden) == ("GRU", 128) else 1
             flops = 2 * multiply_adds(layers[0], steps * batch) if batch > 1 else None
             calls = (functools.partial(layer, x) for layer in layers)
-            yield (
-                name,
-                f"{steps}, {batch}, {inputs}, {hidden}",
-                f"{target}×",
-                *columns(*calls, target, name == "LSTM", flops),
-            )
+            yield name, f"{steps}, {batch}, {inputs}, {hidden}", *columns(*calls, name == "LSTM", flops)
 
 
 @torch.inference_mode()
 def recurrent_cells():
-    yield header("cell", "target")
+    yield header("cell")
     for name in ("LSTMCell", "GRUCell", "RNNCell"):
         x, h, c = torch.randn(3, 1, 128)
         calls = (functools.partial(cell, x, (h, c) if name == "LSTMCell" else h) for cell in twins(name, 128, 128))
-        yield name, "1.2×", *columns(*calls, 1.2, has_onednn=False)
+        yield name, *columns(*calls, has_onednn=False)
 
 
 def training_steps(label, steps=STEPS):
     """Ours and torch's, each giving the gradients of the input and of every weight; and the work in one."""
-    name, inputs, hidden, settings, _ = TRAINING[label]
+    name, inputs, hidden, settings = TRAINING[label]
     layers, x = twins(name, inputs, hidden, **settings), torch.randn(steps, BATCH, inputs)
     if "packed" in label:
         lengths = torch.linspace(steps // 10, steps, BATCH).long()[torch.randperm(BATCH)]
@@ -117,14 +122,10 @@ def training_steps(label, steps=STEPS):
 
 
 def recurrent_training():
-    yield header("layer (input, hidden)", "target")
-    for label, (name, _, hidden, settings, target) in TRAINING.items():
+    yield header("layer (input, hidden)")
+    for label, (name, _, hidden, settings) in TRAINING.items():
         ours, theirs, flops = training_steps(label)
-        yield (
-            label,
-            f"{target}×",
-            *columns(ours, theirs, target, name == "LSTM" and not settings, flops * (hidden > 64)),
-        )
+        yield label, *columns(ours, theirs, name == "LSTM" and not settings, flops * (hidden > 64))
 
 
 def one_step(name, shape):
@@ -152,7 +153,7 @@ def recurrent_odd_widths():
             ours, theirs = one_step(name, shape)
             plain = {"torch without oneDNN": without_onednn(theirs)} if name == "LSTM" and len(shape) == 4 else {}
             with threads(count):
-                row.append(ratio(Race({"ours": ours, "torch": theirs} | plain, agree, seconds=0.25).speedup(), 0.95))
+                row.append(ratio(Race({"ours": ours, "torch": theirs} | plain, agree, seconds=0.25).speedup()))
         yield row
 
 
@@ -167,7 +168,11 @@ def recurrent_error():
 
         exact = results(copy.deepcopy(theirs).double())
         mine, stock = (relative_errors(results(layer), exact) for layer in (ours, theirs))
-        yield f"{name} (128, 256)", *(f"{error:.1e}" for error in (mine[0], stock[0], max(mine[1:]), max(stock[1:])))
+        yield (
+            f"{name} (128, 256)",
+            *beside(mine[0], stock[0], "{:.1e}"),
+            *beside(max(mine[1:]), max(stock[1:]), "{:.1e}"),
+        )
 
 
 def warmed_up(label, which):

@@ -13,7 +13,7 @@ import fusewright as fw
 from benchmarks.harness import (
     THREADS,
     Race,
-    at_most,
+    beside,
     duration,
     freed_memory_kept,
     header,
@@ -24,13 +24,13 @@ from benchmarks.harness import (
 )
 
 OPERATOR = [
-    ((1024, 1024), 0, torch.float32, 0.95),
-    ((512, 512, 7), 0, torch.float32, 0.95),
-    ((256, 256, 16), 1, torch.float32, 5),
-    ((768, 48, 128), 2, torch.float32, 1.5),
-    ((1024, 1024), None, torch.float32, 1),
-    ((1024, 1024), 0, torch.float16, 1.3),
-    ((1024, 1024), 0, torch.bfloat16, 1.3),
+    ((1024, 1024), 0, torch.float32),
+    ((512, 512, 7), 0, torch.float32),
+    ((256, 256, 16), 1, torch.float32),
+    ((768, 48, 128), 2, torch.float32),
+    ((1024, 1024), None, torch.float32),
+    ((1024, 1024), 0, torch.float16),
+    ((1024, 1024), 0, torch.bfloat16),
 ]
 
 
@@ -69,11 +69,11 @@ def contenders(step, shape, dim, dtype=torch.float32):
     return {name: functools.partial(step, function, *given, dim) for name, function in functions.items()}
 
 
-def columns(calls, target, allocator=freed_memory_kept):
+def columns(calls, allocator=freed_memory_kept):
     for count in THREADS:
         with threads(count), allocator():
             race = Race(calls, agree, seconds=0.8)
-        yield from (duration(race.seconds()), ratio(race.speedup(), target))
+        yield from (duration(race.seconds()), ratio(race.speedup()))
 
 
 def dtype_name(dtype):
@@ -81,18 +81,17 @@ def dtype_name(dtype):
 
 
 def weight_norm_operator():
-    yield header("shape", "dim", "dtype", "target")
-    for shape, dim, dtype, target in OPERATOR:
-        yield shape, dim, dtype_name(dtype), f"{target}×", *columns(contenders(both_ways, shape, dim, dtype), target)
+    yield header("shape", "dim", "dtype")
+    for shape, dim, dtype in OPERATOR:
+        yield shape, dim, dtype_name(dtype), *columns(contenders(both_ways, shape, dim, dtype))
 
 
 def weight_norm_sizes():
-    yield header("shape", "dtype", "dim", "target")
+    yield header("shape", "dtype", "dim")
     for shape, dtype in SIZES:
-        target = 0.95 if dtype == torch.float32 else 1.2
         for dim in (0, len(shape) - 1):
             calls = contenders(both_ways, shape, dim, dtype)
-            yield shape, dtype_name(dtype), dim, f"{target}×", *columns(calls, target, contextlib.nullcontext)
+            yield shape, dtype_name(dtype), dim, *columns(calls, contextlib.nullcontext)
 
 
 def hifi_gan():
@@ -143,22 +142,22 @@ def model_steps(plain, cached):
 
 
 def weight_norm_models():
-    yield header("weights", "how", "target")
+    yield header("weights", "how")
     generator, small = hifi_gan(), small_layers()
-    as_it_comes = columns(model_steps(generator, cached=True), 1.2, contextlib.nullcontext)
-    yield "HiFi-GAN generator, default allocator", "`cached_weights`", "1.2×", *as_it_comes
-    for label, model, cached, target in (
-        ("HiFi-GAN generator", generator, False, 1),
-        ("HiFi-GAN generator", generator, True, 1.2),
-        ("100 of (32, 32, 3)", small, False, 1),
-        ("100 of (32, 32, 3)", small, True, 2),
+    as_it_comes = columns(model_steps(generator, cached=True), contextlib.nullcontext)
+    yield "HiFi-GAN generator, default allocator", "`cached_weights`", *as_it_comes
+    for label, model, cached in (
+        ("HiFi-GAN generator", generator, False),
+        ("HiFi-GAN generator", generator, True),
+        ("100 of (32, 32, 3)", small, False),
+        ("100 of (32, 32, 3)", small, True),
     ):
         how = "`cached_weights`" if cached else "one by one"
-        yield label, how, f"{target}×", *columns(model_steps(model, cached), target)
+        yield label, how, *columns(model_steps(model, cached))
 
 
 def weight_norm_floor():
-    yield "threads", "HiFi-GAN with `cached_weights`", "streaming", "ours over streaming (target 1.25×)"
+    yield "threads", "HiFi-GAN with `cached_weights`", "streaming", "ours over streaming"
     generator = hifi_gan()
     size = sum(layer.weight.numel() for layer in weighted_layers(generator))
     v, grad, weight, grad_v = (torch.randn(size) for _ in range(4))
@@ -169,7 +168,7 @@ def weight_norm_floor():
     for count in THREADS:
         with threads(count), freed_memory_kept():
             race = Race(calls, agree=lambda ours, theirs: None, seconds=1.5)
-        yield count, duration(race.seconds()), duration(race.seconds("streaming")), at_most(1 / race.speedup(), 1.25)
+        yield count, duration(race.seconds()), duration(race.seconds("streaming")), f"{1 / race.speedup():.2f}×"
 
 
 def small_convolutions():
@@ -206,7 +205,7 @@ def weight_norm_training():
         ("40 of Conv1d(48, 48, 3), (8, 48, 256)", small_convolutions(), (8, 48, 256)),
     ):
         for name, style in (("hook", nn.utils.weight_norm), ("parametrisation", parametrizations.weight_norm)):
-            yield label, name, *columns(training_steps(model, shape, style), 1, contextlib.nullcontext)
+            yield label, name, *columns(training_steps(model, shape, style), contextlib.nullcontext)
 
 
 def layer_steps(make, shape, trains):
@@ -229,19 +228,19 @@ def weight_norm_layers():
         ("Linear(512, 512), (8, 512)", lambda: nn.Linear(512, 512), (8, 512)),
     ):
         for trains in (True, False):
-            yield label, "both" if trains else "forward", *columns(layer_steps(make, shape, trains), 1 / 1.1)
+            yield label, "both" if trains else "forward", *columns(layer_steps(make, shape, trains))
 
 
 def weight_norm_error():
     yield "shape", "dim", "dtype", "weight", "torch's", "gradients", "torch's"
-    for shape, dim, dtype, _ in OPERATOR:
+    for shape, dim, dtype in OPERATOR:
         given = operands(shape, dim, dtype)
         truth = both_ways(torch_weight_norm, *(tensor.detach().double().requires_grad_() for tensor in given), dim)
         ours, theirs = (
             relative_errors(both_ways(how, *given, dim), truth) for how in (fw.weight_norm, torch_weight_norm)
         )
-        errors = ours[0], theirs[0], max(ours[1:]), max(theirs[1:])
-        yield shape, dim, dtype_name(dtype), *(f"{error:.1e}" for error in errors)
+        errors = *beside(ours[0], theirs[0], "{:.1e}"), *beside(max(ours[1:]), max(theirs[1:]), "{:.1e}")
+        yield shape, dim, dtype_name(dtype), *errors
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 import fusewright as fw
 from benchmarks import zoo
 from benchmarks.compiler_peers import REST, onnx_runtime
-from benchmarks.harness import THREADS, Race, at_most, duration, header, main, peak_bytes, ratio, threads
+from benchmarks.harness import THREADS, Race, beside, duration, header, main, peak_bytes, ratio, threads
 from examples.write_a_cell import SLSTM, LayerNormLSTM, LightGRU, ResettingLSTM
 
 CELLS = {"layer-norm LSTM": LayerNormLSTM, "light GRU": LightGRU, "sLSTM": SLSTM, "LSTM with resets": ResettingLSTM}
-TARGETS = {(200, 1, 64, 128): 8, (100, 32, 32, 64): 3, (100, 32, 128, 256): 1.3}
+SHAPES = [(200, 1, 64, 128), (100, 32, 32, 64), (100, 32, 128, 256)]
 
 
 def loop(cell, inputs, state):
@@ -90,15 +90,15 @@ def contenders(kind, shape):
 
 
 def scan_training():
-    yield header("cell", "steps, batch, input, hidden", "target")
-    for shape, target in TARGETS.items():
+    yield header("cell", "steps, batch, input, hidden")
+    for shape in SHAPES:
         for name, kind in CELLS.items():
             columns = []
             for count in THREADS:
                 with threads(count):
                     race = Race(contenders(kind, shape), agree, seconds=0.5, least_rounds=5)
-                columns += duration(race.seconds()), f"{ratio(race.speedup(), target)} {race.fastest_peer}"
-            yield name, ", ".join(map(str, shape)), f"{target}×", *columns
+                columns += duration(race.seconds()), f"{ratio(race.speedup())} {race.fastest_peer}"
+            yield name, ", ".join(map(str, shape)), *columns
 
 
 def layer_and_cell(name, steps, batch, inputs, hidden):
@@ -120,13 +120,13 @@ def scan_against_layers():
         "time, 2 threads",
         "over the layer's",
     )
-    for shape in TARGETS:
+    for shape in SHAPES:
         for name in ("LSTM", "GRU"):
             columns = []
             for count in THREADS:
                 with threads(count):
                     race = Race(layer_and_cell(name, *shape), agree, seconds=0.5)
-                columns += duration(race.seconds()), at_most(1 / race.speedup(), 1.25)
+                columns += duration(race.seconds()), beside(1 / race.speedup(), 1, "{:.2f}×")[0]
             yield name, ", ".join(map(str, shape)), *columns
 
 
@@ -145,7 +145,7 @@ def keras_models():
             speedups[count].append(race.speedup())
             columns += duration(race.seconds()), ratio(race.speedup())
         yield path.stem, ", ".join(map(str, x.shape)), *columns
-    means = (ratio(statistics.geometric_mean(speedups[count]), 2) for count in THREADS)
+    means = (ratio(statistics.geometric_mean(speedups[count])) for count in THREADS)
     yield "geometric mean", "", *(text for mean in means for text in ("", mean))
 
 
@@ -176,7 +176,7 @@ def scan_compile_times():
         fresh = {"mp_context": multiprocessing.get_context("spawn"), "max_tasks_per_child": 1}
         with tempfile.TemporaryDirectory() as cache, ProcessPoolExecutor(1, **fresh) as pool:
             times = [pool.submit(seconds_to_first_gradient, name, cache).result() for _ in range(2)]
-        yield name, *(at_most(seconds, 15, "{:.1f} s") for seconds in times)
+        yield name, *(f"{seconds:.1f} s" for seconds in times)
 
 
 if __name__ == "__main__":

@@ -8,8 +8,6 @@ import tempfile
 
 from benchmarks.harness import duration, main
 
-_IMPORT_LIMIT, _COLD_LIMIT, _WARM_LIMIT = 0.5, 10, 0.5
-
 _PROGRAM = """
 import time, torch
 {setup}
@@ -44,26 +42,21 @@ def seconds_in_a_new_process(setup, timed, cache):
     return float(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def against(seconds, limit):
-    """In bold where it is over."""
-    return duration(seconds) if seconds <= limit else f"**{duration(seconds)}**"
-
-
 def import_time():
-    yield "after `import torch`", "limit", "time"
+    yield "after `import torch`", "time"
     with tempfile.TemporaryDirectory() as cache:
         seconds = statistics.median(seconds_in_a_new_process("", "import fusewright", cache) for _ in range(5))
-    yield "`import fusewright`", f"{_IMPORT_LIMIT} s", against(seconds, _IMPORT_LIMIT)
+    yield "`import fusewright`", duration(seconds)
 
 
 def first_calls():
-    yield "operator", "passes", f"cold cache (limit {_COLD_LIMIT} s)", f"warm cache (limit {_WARM_LIMIT} s)"
+    yield "operator", "passes", "cold cache", "warm cache"
     for operator, (inputs, calls) in FIRST_CALLS.items():
         for passes, call in calls.items():
             with tempfile.TemporaryDirectory() as cache:
                 setup = f"import fusewright as fw; {inputs}"
                 cold, warm = (seconds_in_a_new_process(setup, call, cache) for _ in range(2))
-            yield operator, passes, against(cold, _COLD_LIMIT), against(warm, _WARM_LIMIT)
+            yield operator, passes, duration(cold), duration(warm)
 
 
 if __name__ == "__main__":

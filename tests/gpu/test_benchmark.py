@@ -43,8 +43,8 @@ def test_every_table_on_small_sizes(simulator, monkeypatch, capsys):
         "DEVICE": "cpu",
         "QUEUED": 1,
         "RACE": {"seconds": 0, "least_rounds": 1},
-        "BATCHES": [(2, 40, 5)],
-        "LARGE": [(20, None), (40, 0.05)],
+        "BATCHES": [(2, 40)],
+        "LARGE": [20, 40],
         "WEIGHTS": [(tuple(min(size, 4) for size in shape), *rest) for shape, *rest in benchmark.WEIGHTS],
         "MODEL": [(3, 2, 5), (2, 2, 3)],
     }
