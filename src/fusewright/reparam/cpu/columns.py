@@ -128,19 +128,30 @@ def _sum_bands(task: int, operands: Operands, panel: _Panel, matrix: _Matrix, wo
             fl.store(squares, i, zeros)
             fl.store(dots, i, zeros)
         for top in _rows(band, panel, matrix):
-            for i in range(0, panel.columns, lanes):
-                new_squares, new_dots = fl.load(squares, i, lanes), fl.load(dots, i, lanes)
-                for stripe in range(_STRIPES):
-                    at = top + stripe * matrix.stripe + i
-                    if matrix.large:
-                        scaling.prefetch(operands, at + _AHEAD, lanes)
-                    u = fl.load_clipped(v, at, lanes)
-                    new_squares = fl.fma(u, u, new_squares)
-                    if operands.backward > 0:
-                        new_dots = fl.fma(u, fl.load_clipped(operands.grad, at, lanes), new_dots)
-                fl.store(squares, i, new_squares)
-                if operands.backward > 0:
-                    fl.store(dots, i, new_dots)
+            if top + (_STRIPES - 1) * matrix.stripe + panel.columns + lanes <= v.shape[0]:
+                _sum_row(operands, top, panel, matrix, squares, dots, False)
+            else:
+                _sum_row(operands, top, panel, matrix, squares, dots, True)
+
+
+@inline
+def _sum_row(
+    operands: Operands, top: int, panel: _Panel, matrix: _Matrix, squares: Array, dots: Array, clips: bool
+) -> None:
+    v, grad, lanes = operands.v, operands.grad, fl.lanes_in(_VECTORS, operands.v)
+    for i in range(0, panel.columns, lanes):
+        new_squares, new_dots = fl.load(squares, i, lanes), fl.load(dots, i, lanes)
+        for stripe in range(_STRIPES):
+            at = top + stripe * matrix.stripe + i
+            if matrix.large:
+                scaling.prefetch(operands, at + _AHEAD, lanes)
+            u = fl.load_clipped(v, at, lanes) if clips else fl.load(v, at, lanes)
+            new_squares = fl.fma(u, u, new_squares)
+            if operands.backward > 0:
+                new_dots = fl.fma(u, fl.load_clipped(grad, at, lanes) if clips else fl.load(grad, at, lanes), new_dots)
+        fl.store(squares, i, new_squares)
+        if operands.backward > 0:
+            fl.store(dots, i, new_dots)
 
 
 @native
