@@ -255,12 +255,12 @@ def test_what_weight_norm_reaches_into():
     internals.add_parametrized_class(plain := nn.Linear(2, 2))
     assert type(plain).__bases__ == (nn.Linear,)
     assert type(plain).__module__ == nn.utils.parametrize.__name__
-    assert internals.only_runs_forward(plain)
-    plain.register_forward_hook(print)
-    assert not internals.only_runs_forward(plain)
+    assert set(internals.lone_parametrization(layer, "weight")) == {"original0", "original1"}
+    layer.parametrizations.weight.register_forward_hook(print)
+    assert not internals.lone_parametrization(layer, "weight")
 
     gru = nn.GRU(2, 3)
-    internals.replace_parameters(gru, {name: nn.Parameter(value * 2) for name, value in gru.named_parameters()})
+    internals.parameters_of(gru).update({name: nn.Parameter(value * 2) for name, value in gru.named_parameters()})
     internals.init_flat_weights(gru)
     assert gru._flat_weights[0] is gru.weight_ih_l0
     assert not internals.parameters_of(internals.replicate_as_plain_module(gru))

@@ -10,6 +10,7 @@ import ctypes
 import importlib
 import sys
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeVar
 from unittest import mock
@@ -146,16 +147,8 @@ read_address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[at
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
-
-
-def schema_of(operator: Any) -> Any:
-    return operator._schema
-
-
-def version_of(tensor: Tensor) -> int:
-    """It counts writes in place, except those through `.data`."""
-    return tensor._version
-
+version_of: Callable[[Tensor], int] = attrgetter("_version")  # it counts writes in place, but none through `.data`
+schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 # Autograd
 
@@ -187,6 +180,7 @@ BatchNorm, NormBase, WeightNormParametrization = _BatchNorm, _NormBase, _WeightN
 script_overload = _overload_method
 add_parametrized_class: Callable[[nn.Module], None] = parametrize._inject_new_class
 replicate_as_plain_module: Callable[[nn.Module], nn.Module] = nn.Module._replicate_for_data_parallel
+_read_attribute = nn.Module.__getattr__
 
 
 def parametrization_cache() -> dict[tuple[int, str], Any] | None:
@@ -194,13 +188,15 @@ def parametrization_cache() -> dict[tuple[int, str], Any] | None:
     return parametrize._cache if parametrize._cache_enabled else None
 
 
-def only_runs_forward(module: nn.Module) -> bool:
-    """Whether it has no hooks, and the `forward` of its class. Offloading tools replace that."""
-    return not (module._forward_pre_hooks or module._forward_hooks or "forward" in module.__dict__)
+def lone_parametrization(module: Any, name: str) -> dict[str, Any]:
+    """The parameters of a chain, if reading the attribute would run one step on them and nothing else."""
+    chain = module._modules["parametrizations"]._modules[name]
+    is_changed = chain._forward_pre_hooks or chain._forward_hooks or "forward" in chain.__dict__  # by offloading tools
+    return {} if is_changed or parametrize._cache_enabled or len(chain._modules) > 1 else chain._parameters
 
 
 def has_only_pre_hooks(module: nn.Module) -> bool:
-    """Whether a call would run the module's own pre-hooks and then a `forward`, and nothing else."""
+    """Whether a call would run the module's own pre-hooks and then its class's `forward`, unseen by any tracer."""
     every = nn.modules.module
     return not (
         module._forward_hooks
@@ -210,7 +206,9 @@ def has_only_pre_hooks(module: nn.Module) -> bool:
         or every._global_forward_hooks
         or every._global_backward_hooks
         or every._global_backward_pre_hooks
+        or "forward" in module.__dict__
         or is_jit_tracing()
+        or nn.Module.__getattr__ is not _read_attribute  # torch.fx replaces it
     )
 
 
@@ -296,10 +294,6 @@ def redirect_calls(module: nn.Module, function: Callable[..., Any] | None) -> No
     vars(module)["_compiled_call_impl"] = function
 
 
-def replace_parameters(module: nn.Module, table: dict[str, Any]) -> None:
-    vars(module)["_parameters"] = table
-
-
 def has_global_hooks() -> bool:
     return len(nn.modules.module._global_forward_hooks) + len(nn.modules.module._global_forward_pre_hooks) > 0
 
@@ -330,8 +324,6 @@ class _Globals:
 def globals_by_identity() -> contextlib.AbstractContextManager[Any]:
     """Dynamo finds a function's globals by importing their `__name__`, which for a file that was run or loaded by
     hand is no module, or another one. Meanwhile it takes the very dict."""
-    from unittest import mock
-
     from torch._dynamo.source import AttrSource, GlobalSource
     from torch._dynamo.symbolic_convert import InliningInstructionTranslator
     from torch._dynamo.variables.builder import VariableBuilder
@@ -353,8 +345,6 @@ def globals_by_identity() -> contextlib.AbstractContextManager[Any]:
 
 def breaking_at_arrays() -> contextlib.AbstractContextManager[Any]:
     """Without its own NumPy, Dynamo runs an array's methods as it traces, `+=` too. This leaves them to Python."""
-    from unittest import mock
-
     import numpy as np
     from torch._dynamo.exc import unimplemented
     from torch._dynamo.variables.builder import VariableBuilder
@@ -374,8 +364,6 @@ def bounded_deques() -> contextlib.AbstractContextManager[Any]:
 
     It replays a change as `clear` and `extend`, which is right for any bound, but which it refuses if it knows of one.
     """
-    from unittest import mock
-
     from torch._dynamo.guards import GuardBuilder, install_guard
     from torch._dynamo.side_effects import SideEffects
     from torch._dynamo.source import AttrSource

@@ -22,7 +22,7 @@ from fusewright.core import internals
 from fusewright.core.dispatch import transformation
 from fusewright.core.internals import parameters_of, version_of
 from fusewright.reparam import checkpoints, factors, torch_styles, writes
-from fusewright.reparam.caching import thaw
+from fusewright.reparam.caching import current_weight, thaw
 from fusewright.reparam.reference import scriptable_weight_norm
 from fusewright.reparam.rules import Custom, Normalised, Parametrised, Rule, from_record, is_sharded, rules_of, set_data
 
@@ -248,20 +248,18 @@ class ReadOnly(Resettable):
     bias: Tensor | None
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            is_dynamo_compiling()
-            or kwargs
-            or len(args) != 1
-            or type(args[0]) is not Tensor
-            or self.forward != self._torchs_forward
-            or not internals.has_only_pre_hooks(self)
-        ):
+        if is_dynamo_compiling() or kwargs or len(args) != 1 or type(args[0]) is not Tensor:
             return super()._call_impl(*args, **kwargs)
-        for hook in self._forward_pre_hooks.values():
+        rule: Any = (cls := type(self))._weight_rules["weight"]
+        g, v = rule.operands(self)
+        if g is None or v is None or cls.forward is not cls._torchs_forward or not internals.has_only_pre_hooks(self):
+            return super()._call_impl(*args)
+        for hook in (hooks := self._forward_pre_hooks).values():
             if not (isinstance(hook, torch_styles.Hook) and hook.name == "weight"):  # the idle one that adoption leaves
                 return super()._call_impl(*args)
-            self.__dict__[LAST_READS] = {}
-        weight, stored = _current(self, self._weight_rules["weight"]), self._parameters.get("bias")
+        weight, stored = current_weight(v, g, rule.dim), self._parameters.get("bias")
+        if hooks:
+            self.__dict__[LAST_READS] = {"weight": (weight, stamp)} if (stamp := _stamp(g, v)) else {}
         bias: Any = self.bias if stored is None else stored
         if isinstance(self, nn.Linear):
             return nn.functional.linear(args[0], weight, bias)
@@ -303,9 +301,8 @@ def _current(layer: nn.Module, rule: Rule) -> Tensor:
     if is_dynamo_compiling() or (reads := layer.__dict__.get(LAST_READS)) is None:
         return weight
     g, v = rule.parameters(layer)
-    if not (type(v) is type(g) is nn.Parameter and (v.requires_grad or g.requires_grad) and torch.is_grad_enabled()):
+    if not (stamp := _stamp(g, v)):
         return weight
-    stamp = id(v), id(g), version_of(v), version_of(g), v.requires_grad, g.requires_grad
     if rule.name in reads and not transformation((v, g)):
         last, last_stamp = reads[rule.name]
         with writes.Unwatched():
@@ -316,6 +313,13 @@ def _current(layer: nn.Module, rule: Rule) -> Tensor:
                 return weight
     reads[rule.name] = weight, stamp
     return weight
+
+
+def _stamp(g: Any, v: Any) -> tuple[Any, ...] | None:
+    """What must stay the same for a weight's graph to hold. None where it has no graph."""
+    if type(v) is type(g) is nn.Parameter and (v.requires_grad or g.requires_grad) and torch.is_grad_enabled():
+        return id(v), id(g), version_of(v), version_of(g), v.requires_grad, g.requires_grad
+    return None
 
 
 def _flat_weights(layer: nn.RNNBase) -> list[Tensor]:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.core.dtypes import shapes
-from fusewright.core.internals import children_of, only_runs_forward, parameters_of, parametrization_cache
+from fusewright.core.internals import children_of, lone_parametrization, parameters_of, parametrization_cache
 from fusewright.reparam import factors
 from fusewright.reparam.caching import current_weight, thaw
 
@@ -56,6 +56,10 @@ class Rule(ABC):
         """`g` and `v`, or None for one that the rule lacks or that is itself computed."""
         return None, None
 
+    def operands(self, module: nn.Module) -> tuple[Any, Any]:
+        """The same, but None also where more than their weight norm goes into the weight."""
+        return None, None
+
     def template(self, module: nn.Module) -> Tensor:
         """A tensor with the weight's shape, dtype and device."""
         return self.compute(module)
@@ -89,6 +93,8 @@ class Normalised(Rule):
     def parameters(self, module: nn.Module) -> tuple[Any, Any]:
         parameters = parameters_of(module)
         return parameters.get(self.name + "_g"), parameters.get(self.name + "_v")
+
+    operands = parameters
 
     def compute(self, module: nn.Module) -> Tensor:
         v_name, g_name, parameters = self.name + "_v", self.name + "_g", parameters_of(module)
@@ -124,13 +130,18 @@ class Parametrised(Normalised):
         parameters = parameters_of(self.chain(module))
         return parameters.get("original0"), parameters.get("original1")
 
+    def operands(self, module: nn.Module) -> tuple[Any, Any]:
+        parameters = lone_parametrization(module, self.name)
+        return parameters.get("original0"), parameters.get("original1")
+
     def compute(self, module: nn.Module) -> Tensor:
         chain = self.chain(module)
         if (cache := parametrization_cache()) is not None:
             return cache[key] if (key := (id(module), self.name)) in cache else cache.setdefault(key, chain())
-        if len(children_of(chain)) > 1 or not only_runs_forward(chain):  # else calling it would only take time
+        g, v = self.operands(module)
+        if g is None or v is None:  # else calling it would only take time
             return chain()
-        read: Any = type(chain).__getattr__ if len(parameters_of(chain)) == 2 else getattr
+        read = type(chain).__getattr__
         return current_weight(read(chain, "original1"), read(chain, "original0"), self.dim)
 
     def split(self, module: nn.Module, weight: Tensor) -> tuple[Tensor, ...]:
