@@ -54,8 +54,10 @@ class Code:
         self.builder.position_at_end(self.builder.block)
         return slot
 
-    def array(self, dtype: torch.dtype, count: int) -> Pointer:
+    def array(self, dtype: torch.dtype, count: Index) -> Pointer:
         """Unset memory on the stack."""
+        if isinstance(count, Staged):
+            return Pointer.of(self.builder, self.builder.alloca(llvm_type(dtype), count.value), dtype)
         slot = self.allocate(ir.ArrayType(llvm_type(dtype), count))
         slot.align = TARGET.vector_bytes if dtype.is_floating_point else dtype.itemsize
         return Pointer(self.builder, slot, dtype)

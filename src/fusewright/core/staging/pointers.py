@@ -7,7 +7,7 @@ import torch
 from llvmlite import ir
 
 from fusewright.core.staging import halves
-from fusewright.core.staging.llvm import I32, I64, POINTER, Value, llvm_intrinsic
+from fusewright.core.staging.llvm import I1, I32, I64, POINTER, Value, llvm_intrinsic
 from fusewright.core.staging.values import HALVES, Index, Number, Staged, computed_in, constant, from_lanes, llvm_type
 
 _WIDEST_SHUFFLE = 3  # up to this stride, loading the gaps too beats loading lane by lane
@@ -81,6 +81,12 @@ class Pointer:
             return
         for lane in range(value.lanes):
             self.builder.store(value.lane(lane).value, (self + lane * stride).value, align=self.dtype.itemsize)
+
+    def copy_from(self, source: "Pointer", count: Staged) -> None:
+        size, is_volatile = count * self.dtype.itemsize, I1(False)
+        llvm_intrinsic(
+            self.builder, "memcpy.p0.p0.i64", ir.VoidType(), self.value, source.value, size.value, is_volatile
+        )
 
     def prefetch(self) -> None:
         """Into the second-level cache. It may point anywhere."""
