@@ -8,7 +8,6 @@ from torch.testing import assert_close
 from fusewright.core import language as k
 from fusewright.core.kernel import Kernel
 from fusewright.core.language import Const
-from fusewright.core.streaming import finish_streaming, store_streaming
 
 pytestmark = pytest.mark.kernels
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -32,8 +31,8 @@ def copy(source, targets, lanes):
     for i in range(0, source.shape[0], lanes):
         k.prefetch(source, i + 2**40)
         k.store_clipped(targets[1], i, k.load_clipped(source, i, lanes))
-        store_streaming(targets[2], i, k.load_clipped(source, i, lanes))
-    finish_streaming()
+        k.store_streaming(targets[2], i, k.load_clipped(source, i, lanes))
+    k.finish_streaming()
 
 
 def copies(source, dtype):

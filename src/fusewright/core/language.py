@@ -102,6 +102,16 @@ def store_clipped(array: Array, start: int, vector: Vector) -> None:
     _primitive()
 
 
+def store_streaming(array: Array, start: int, vector: Vector) -> None:
+    """Like `store_clipped`, but aligned vectors go straight to memory, so their old contents are never read."""
+    _primitive()
+
+
+def finish_streaming() -> None:
+    """Make this thread's streaming stores visible to the others."""
+    _primitive()
+
+
 def local(like: Any, *shape: int) -> Array:
     """An unset array of constant shape on the stack. It lives in registers if unrolled loops are all that index it.
 

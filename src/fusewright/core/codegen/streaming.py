@@ -5,7 +5,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from fusewright.core import streaming
+from fusewright.core import language
 from fusewright.core.codegen.arrays import Window
 from fusewright.core.codegen.rules import ArrayType, Meaning, Type, VectorType, rule, shuffle
 from fusewright.core.staging.halves import narrow
@@ -13,7 +13,7 @@ from fusewright.core.staging.llvm import I32, I64, Value, llvm_intrinsic
 from fusewright.core.target import TARGET
 
 
-@rule(streaming.store_streaming)
+@rule(language.store_streaming)
 def _store_streaming(array: ArrayType, start: Type, vector: VectorType) -> Meaning:
     def emit(context: Any, builder: ir.IRBuilder, value: Value, at: Value, new: Value) -> None:
         window = Window(builder, array, value, context.cast(builder, at, start, types.int64), vector.lanes)
@@ -37,7 +37,7 @@ def _store_by_lines(builder: ir.IRBuilder, vector: Value, pointer: Value, size: 
         builder.store(part, place, align=size).set_metadata("nontemporal", builder.module.add_metadata([I32(1)]))
 
 
-@rule(streaming.finish_streaming)
+@rule(language.finish_streaming)
 def _finish_streaming() -> Meaning:
     def emit(context: Any, builder: ir.IRBuilder) -> None:
         if TARGET.triple.startswith("x86"):  # elsewhere they are ordered like any other store

@@ -13,7 +13,6 @@ import numpy as np
 
 from fusewright.core import language as fl
 from fusewright.core.language import Array, Vector, inline, native
-from fusewright.core.streaming import store_streaming
 from fusewright.core.target import TARGET
 
 EXTREME, SQUARES, DOTS = range(3)  # the rows of a float64 table of sums, which has a column for each slice
@@ -122,7 +121,7 @@ def apply(operands: Operands, i: int, lanes: int, gain: Vector, parallel: Vector
 @inline
 def _put(target: Array, i: int, vector: Vector, streams: bool) -> None:
     if streams:
-        store_streaming(target, i, vector)
+        fl.store_streaming(target, i, vector)
     else:
         fl.store(target, i, vector)
 

@@ -12,7 +12,6 @@ from fusewright.core import language as fl
 from fusewright.core.kernel import Kernel
 from fusewright.core.language import ceil_div, inline, native
 from fusewright.core.plans import Plan
-from fusewright.core.streaming import finish_streaming
 from fusewright.core.threads import threads_for
 from fusewright.reparam.cpu import scaling
 from fusewright.reparam.cpu.scaling import DOTS, GAINS, PARALLELS, SQUARES, STRETCH, UNROLLED, Operands, apply
@@ -50,7 +49,7 @@ def _share_out(task: int, lists: Any, values: int, threads: int, large: int) -> 
             arrays = lists.v[at], lists.result[at], lists.copy[at], lists.grad[at], lists.g[at], lists.grad_g[at]
             _normalise(Operands(*arrays, lists.inner[at], lists.backward, lists.copies), first, last, large)
         start, stop = start - size, stop - size
-    finish_streaming()
+    fl.finish_streaming()
 
 
 @inline
