@@ -25,7 +25,7 @@ from tests.reparam.operator_cases import FLOATS, formula, pair
 
 MAP_NORESERVE = 0x4000
 # Along a row; down the rows; a group of narrow slices; one slice in parts; a group in parts.
-WAYS = [((3, 1100), 0), ((17, 2, 40), 1), ((9, 13, 3), 1), ((70_000,), None), ((2100, 3), 1)]
+WAYS = [((3, 1101), 0), ((17, 2, 41), 1), ((9, 13, 3), 1), ((70_001,), None), ((2100, 3), 1)]
 
 
 @pytest.fixture(autouse=True)
@@ -47,6 +47,9 @@ test_balls = shared_property(ball.test_the_kernel_and_the_reference_find_what_a_
 SAMPLES = st.integers(0, 999), st.sampled_from([2100, 9]), st.just(12), st.just(3)
 test_sampling = shared_property(sampling.test_the_kernel_and_the_reference_choose_as_a_loop_does, 5, *SAMPLES)
 test_weights = shared(weights.test_values, shape__dim=WAYS, dtype=FLOATS)
+# The simulator can't round two halves at once, so their packs are left to the interpreter.
+PACKED = [((17, 2, 164), 1), ((9, 13, 12), 1), ((70_000,), None)]
+test_packs = shared(weights.test_values, shape__dim=PACKED, dtype=[torch.float32, torch.float64])
 test_extreme_weights = shared(
     weights.test_extreme_sizes_give_the_float64_result, shape__dim=[WAYS[2]], function=[fw.weight_norm]
 )
@@ -90,15 +93,22 @@ def _only_the_end(monkeypatch):
 
 
 @pytest.mark.usefixtures("_only_the_end")
-@pytest.mark.parametrize(("shape", "dim"), [((2**22 + 3, 1024), 0), ((5, 2**20 + 1, 1024), 1)])
-def test_weights_past_2_to_the_32_elements(shape, dim):
-    v = untouched(*shape, dtype=torch.float16)
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype"),
+    [
+        ((2**22 + 3, 1025), 0, torch.float16),
+        ((5, 2**20 + 1, 1025), 1, torch.float16),
+        ((2**22 + 3, 1024), 0, torch.float32),
+    ],
+)
+def test_weights_past_2_to_the_32_elements(shape, dim, dtype):
+    v = untouched(*shape, dtype=dtype)
     g = torch.ones([size if axis == dim else 1 for axis, size in enumerate(shape)], dtype=v.dtype)
     last = v.select(dim, -1).normal_()
     (weight,) = reparam.forward([(v, g, dim)])
     ((_, grad_g),) = reparam.backward([(v, g, dim, v, True)])
-    torch.testing.assert_close(weight.select(dim, -1), (last / last.float().norm()).half())
-    torch.testing.assert_close(grad_g.flatten()[-1], last.float().norm().half())
+    torch.testing.assert_close(weight.select(dim, -1), (last / last.float().norm()).to(dtype))
+    torch.testing.assert_close(grad_g.flatten()[-1], last.float().norm().to(dtype))
 
 
 @pytest.mark.usefixtures("_only_the_end")

@@ -58,6 +58,8 @@ def test_every_binary_compiles_without_spills(name, target, tmp_path):
         binary = launch.compile(target)
         assert "tt.atomic" not in binary.asm["ttir"]
         assert_offsets_are_wide(binary.asm["ttir"])
+        if name == "normalise":
+            assert_weights_move_as_vectors(binary, backward=launch.arguments[-1])
         if target.startswith("sm_"):
             used = resources(binary, tmp_path)
             assert (used["STACK"], used["LOCAL"]) == (0, 0), used
@@ -95,6 +97,15 @@ def assert_offsets_are_wide(ir):
             constant.add(result)
     narrow = re.findall(r"tt.addptr %[\w#]+, (%[\w#]+) : .*, (?:tensor<[\dx]+)?i32", ir)
     assert set(narrow) <= constant
+
+
+def assert_weights_move_as_vectors(binary, *, backward):
+    """Each pass over `v` and the gradient has loads of 16 bytes, and each lane of a tile is one thread."""
+    code = binary.asm.get("ptx") or binary.asm["amdgcn"]
+    loads = re.findall(r"ld\.global\.(?:v4\.b32|v2\.b64)|global_load_dwordx4", code)
+    stores = re.findall(r"st\.global\.(?:v4\.b32|v2\.b64)|global_store_dwordx4", code)
+    assert len(loads) >= (4 if backward else 2) * len(stores) > 0
+    assert set(re.findall(r"threadsPerWarp = \[(\d+), \d+, (\d+)\]", binary.asm["ttgir"])) == {("1", "1")}
 
 
 def test_no_kernel_is_left_out():

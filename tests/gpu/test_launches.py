@@ -39,7 +39,7 @@ def test_many_weights_have_the_bits_of_single_calls(gpu_kernels):
 
 def test_a_grid_too_large_for_one_launch(interpreter, monkeypatch):
     monkeypatch.setattr(gpu, "_MOST_PROGRAMS", 2)
-    v, g = pair((5, 40), 0)
+    v, g = pair((5, 41), 0)
     torch.testing.assert_close(fw.weight_norm(v, g), formula(v, g, 0))
     assert len(interpreter.launches) == 3
 
@@ -77,6 +77,7 @@ def everything(device):
         loss = fw.chamfer_distance(x, y, y_lengths=lengths)
         loss = loss + fw.PointIndex(y, lengths=[50, 66]).query(x[:, :3], 2).dist.sum()
         loss = loss + fw.pairwise_chamfer([x[0, :3], x[1, :2]], y[:1, :4]).sum()
+        loss = loss + fw.weight_norm(v[:24].view(2, 3, 12), g[..., None], 1).sin().sum()  # in packs
         loss = loss + sum(weight.sin().sum() for weight in weight_norms([v, v[:10:2]], [g, g.double()], [1, 1]))
         return torch.autograd.grad(loss, (x, y, v, g))
 

@@ -5,14 +5,19 @@ import torch
 from hypothesis import strategies as st
 
 import fusewright as fw
+from fusewright.core import gpu
+from fusewright.reparam import gpu as reparam
 from fusewright.reparam.gpu import shares
 from tests.gpu.sharing import shared, shared_property
 from tests.reparam import test_op as cpu
 from tests.reparam.operator_cases import FLOATS, assert_right, formula, magnitudes, pair, results
 
-ROWS, GROUPS, IN_PARTS = ((2, 70), 0), ((9, 13, 3), 1), ((2100,), None)
+ROWS, GROUPS, IN_PARTS = ((2, 70), 0), ((9, 13, 3), 1), ((2101,), None)
 # Along a row; down the rows at each width; a group of narrow slices; one slice in parts; a group in parts.
-WAYS = [ROWS, ((2, 2, 1100), 1), ((9, 2, 130), 1), ((17, 2, 40), 1), ((3, 2, 20), 1), GROUPS, IN_PARTS, ((70, 3), 1)]
+WAYS = [ROWS, ((2, 2, 1101), 1), ((9, 2, 130), 1), ((17, 2, 41), 1), ((3, 2, 21), 1), GROUPS, IN_PARTS, ((70, 3), 1)]
+# The same, in packs of 16 bytes.
+PACKED_GROUPS = ((9, 13, 24), 1)
+PACKED = [((2, 2, 1100), 1), ((3, 2, 520), 1), ((5, 2, 164), 1), PACKED_GROUPS, ((2100,), None), ((20, 3, 4), 1)]
 KERNEL = [fw.weight_norm]
 
 
@@ -25,8 +30,8 @@ def _small_parts(gpu_kernels, monkeypatch):
     shares.plan.cache_clear()
 
 
-test_every_way = shared(cpu.test_values, shape__dim=WAYS, dtype=[torch.float32])
-test_every_dtype = shared(cpu.test_values, shape__dim=[GROUPS], dtype=FLOATS)
+test_every_way = shared(cpu.test_values, shape__dim=WAYS + PACKED, dtype=[torch.float32])
+test_every_dtype = shared(cpu.test_values, shape__dim=[GROUPS, PACKED_GROUPS], dtype=FLOATS)
 test_any_memory_order = shared_property(
     cpu.test_any_shape_in_any_memory_order, 8, st.data(), st.lists(st.sampled_from([3, 1, 2, 5]), max_size=3)
 )
@@ -57,8 +62,23 @@ def test_each_part_has_its_own_range(sizes):
 
 def test_more_parts_than_a_slice_has_lanes():
     v, g = pair((170, 2), 1)
-    assert shares.plan(170, 2, 1)[1].parts > 4
+    assert shares.plan(170, 2, 1, 4)[1].parts > 4
     torch.testing.assert_close(fw.weight_norm(v, g, 1), formula(v, g, 1))
+
+
+def test_a_misaligned_view_is_copied_and_keeps_its_bits(interpreter):
+    v, g = pair((2, 40), 0)
+    shifted = torch.cat([torch.zeros(1), v.detach().flatten()])[1:].view_as(v)
+
+    def launch(kernel, device, programs, arguments):
+        named = dict(zip(kernel.function.arg_names, arguments, strict=True))
+        assert (named["pack"], named["v"] % 16, named["grad"] % 16, named["result"] % 16) == (4, 0, 0, 0)
+        interpreter(kernel, device, programs, arguments)
+
+    with gpu.emulated(launch):
+        found = reparam.forward([(shifted, g, 0)]), reparam.backward([(shifted, g, 0, shifted, True)])
+    expected = reparam.forward([(v, g, 0)]), reparam.backward([(v, g, 0, v, True)])
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_nan_in_one_part_reaches_the_others():

@@ -17,7 +17,7 @@ from fusewright.core.dtypes import arithmetic_dtype, shapes
 from fusewright.core.gpu import address
 from fusewright.core.transfers import is_capturing, upload
 from fusewright.reparam.gpu.kernels import normalise
-from fusewright.reparam.gpu.shares import plan
+from fusewright.reparam.gpu.shares import PACK_BYTES, plan
 
 Call = tuple[Tensor, Tensor, int | None]
 BackwardCall = tuple[Tensor, Tensor, int | None, Tensor, bool]  # with the gradient, and whether that of v is wanted
@@ -86,7 +86,7 @@ class _Work:
             return
         dtype, strides, slices = dense.dtype, dense.stride(), g.numel()
         inner = size if dim is None or slices == 1 else strides[dim]
-        programs, layout = plan(size // (slices * inner), slices, inner)
+        programs, layout = plan(size // (slices * inner), slices, inner, dense.itemsize)
         v_at, grad_at, sums_at = self._laid_out_as(dense, strides, v), 0, 0
         if grad is not None:
             grad_at = self._laid_out_as(dense, strides, grad)
@@ -97,8 +97,9 @@ class _Work:
 
     def _laid_out_as(self, dense: Tensor, strides: tuple[int, ...], tensor: Tensor) -> int:
         same_order = tensor.stride() == strides or (tensor.is_contiguous() and dense.is_contiguous())
-        if same_order and tensor.dtype is dense.dtype:
-            return address(tensor)
+        # Narrower loads could spare a misaligned view its copy, but then the sums' bits would depend on the address.
+        if same_order and tensor.dtype is dense.dtype and not (start := address(tensor)) % PACK_BYTES.value:
+            return start
         return self._keep(torch.empty_like(dense).copy_(tensor))
 
     def _keep(self, tensor: Tensor) -> int:

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 
 from fusewright.core.gpu import kernel
-from fusewright.reparam.gpu.shares import LANES, Layout, Share, over_slices, share_of, tile_at
+from fusewright.reparam.gpu.shares import LANES, PACK_BYTES, Layout, Share, over_slices, share_of, tile_at
 
 
 class Job(NamedTuple):
@@ -31,6 +31,14 @@ class _Sums(NamedTuple):
     power: tl.tensor
     squares: tl.tensor  # of u
     dot: tl.tensor  # of u with the incoming gradient
+
+
+class _Factors(NamedTuple):
+    scale: tl.tensor
+    inverse: tl.tensor
+    along: tl.tensor  # this and the last serve the backward pass alone
+    gain: tl.tensor
+    rest: tl.tensor
 
 
 _NEAR_ONE = tl.constexpr(32)  # binary orders of magnitude, for a sum of squares
@@ -54,6 +62,7 @@ def normalise(
     outer: tl.int64,
     slices: tl.int64,
     inner: tl.int64,
+    pack: tl.int64,
     group: tl.int64,
     row_bits: tl.int64,
     along: tl.int64,
@@ -68,7 +77,7 @@ def normalise(
     ARITHMETIC: tl.constexpr = tl.float64 if STORAGE.is_fp64() else tl.float32
     program = first + tl.program_id(0)
     job = Job(v, g, result, grad, grad_g, sums, wide_g)
-    layout = Layout(outer, slices, inner, group, row_bits, along, down_steps, across_steps, parts)
+    layout = Layout(outer, slices, inner, pack, group, row_bits, along, down_steps, across_steps, parts)
     if jobs > 1:
         program, job, layout = _look_up(_pointer(table, tl.int64), jobs, program)
     share = share_of(layout, program)
@@ -116,14 +125,26 @@ def _measure(job: Job, share: Share, STORAGE: tl.constexpr, ARITHMETIC: tl.const
 def _sum(
     job: Job, share: Share, power: tl.tensor, STORAGE: tl.constexpr, ARITHMETIC: tl.constexpr, BACKWARD: tl.constexpr
 ) -> _Sums:
-    squares, dot, scale = tl.zeros([LANES], ARITHMETIC), tl.zeros([LANES], ARITHMETIC), _two_to(power, ARITHMETIC)
-    for step in range(share.first_step, share.stop_step):
-        offsets, inside = tile_at(share, step)
-        u = _load(job.v, offsets, inside, STORAGE, ARITHMETIC) * scale[None, :]
-        squares += tl.sum(u * u, 0)
-        if BACKWARD:
-            dot += tl.sum(u * _load(job.grad, offsets, inside, STORAGE, ARITHMETIC), 0)
+    scale = _two_to(power, ARITHMETIC)
+    if share.layout.pack == 1:
+        squares, dot = _sum_lanes(job, share, scale, STORAGE, 1, BACKWARD)
+    else:
+        squares, dot = _sum_lanes(job, share, scale, STORAGE, PACK_BYTES // STORAGE.itemsize, BACKWARD)
     return _Sums(power, over_slices(share, squares, "sum"), over_slices(share, dot, "sum") if BACKWARD else dot)
+
+
+@triton.jit
+def _sum_lanes(
+    job: Job, share: Share, scale: tl.tensor, STORAGE: tl.constexpr, PACK: tl.constexpr, BACKWARD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    squares, dot = tl.zeros_like(scale), tl.zeros_like(scale)
+    for step in range(share.first_step, share.stop_step):
+        offsets, inside = tile_at(share, step, PACK)
+        u = _load(job.v, offsets, inside, STORAGE, scale.dtype) * scale[None, :, None]
+        squares += tl.sum(tl.sum(u * u, 2), 0)
+        if BACKWARD:
+            dot += tl.sum(tl.sum(u * _load(job.grad, offsets, inside, STORAGE, scale.dtype), 2), 0)
+    return squares, dot
 
 
 @triton.jit
@@ -161,20 +182,32 @@ def _write(
     gain = g * scale * inverse
     whole = _is_moderate(g * scale) & _is_moderate(gain)
     if BACKWARD:
-        gain, rest = tl.where(whole, gain, inverse * g), tl.where(whole, 1, scale)
+        factors = _Factors(scale, inverse, along, tl.where(whole, gain, inverse * g), tl.where(whole, 1, scale))
     else:
-        scale, inverse, gain = tl.where(whole, 1, scale), tl.where(whole, 1, inverse), tl.where(whole, gain, g)
+        scale, inverse = tl.where(whole, 1, scale), tl.where(whole, 1, inverse)
+        factors = _Factors(scale, inverse, along, tl.where(whole, gain, g), scale)
 
     if job.result != 0:
-        for done in range(share.stop_step - share.first_step):
-            offsets, inside = tile_at(share, share.stop_step - 1 - done)  # what was read last is likeliest in cache
-            unit = _load(job.v, offsets, inside, STORAGE, ARITHMETIC) * scale[None, :] * inverse[None, :]
-            if BACKWARD:  # only the part of the gradient across v changes the weight
-                across = _load(job.grad, offsets, inside, STORAGE, ARITHMETIC) - unit * along[None, :]
-                result = across * gain[None, :] * rest[None, :]
-            else:
-                result = unit * gain[None, :]
-            tl.store(_pointer(job.result, STORAGE) + offsets, result.to(STORAGE), inside)
+        if share.layout.pack == 1:
+            _write_lanes(job, share, factors, STORAGE, 1, BACKWARD)
+        else:
+            _write_lanes(job, share, factors, STORAGE, PACK_BYTES // STORAGE.itemsize, BACKWARD)
+
+
+@triton.jit
+def _write_lanes(
+    job: Job, share: Share, by: _Factors, STORAGE: tl.constexpr, PACK: tl.constexpr, BACKWARD: tl.constexpr
+) -> None:
+    for done in range(share.stop_step - share.first_step):
+        offsets, inside = tile_at(share, share.stop_step - 1 - done, PACK)  # what was read last is likeliest in cache
+        v = _load(job.v, offsets, inside, STORAGE, by.scale.dtype)
+        unit = v * by.scale[None, :, None] * by.inverse[None, :, None]
+        if BACKWARD:  # only the part of the gradient across v changes the weight
+            across = _load(job.grad, offsets, inside, STORAGE, v.dtype) - unit * by.along[None, :, None]
+            result = across * by.gain[None, :, None] * by.rest[None, :, None]
+        else:
+            result = unit * by.gain[None, :, None]
+        tl.store(_aligned(job.result, STORAGE) + offsets, result.to(STORAGE), inside)
 
 
 @triton.jit
@@ -183,7 +216,7 @@ def _exchange_g(job: Job, share: Share, grad_g: tl.tensor, DTYPE: tl.constexpr, 
     if BACKWARD:
         reports = share.used & (share.rank == 0) & (share.part == 0)
         tl.store(_pointer(job.grad_g, DTYPE) + share.slice, grad_g.to(DTYPE), reports)
-    return _load(job.g, share.slice, share.used, DTYPE, grad_g.dtype)
+    return tl.load(_pointer(job.g, DTYPE) + share.slice, share.used, 0.0).to(grad_g.dtype)
 
 
 @triton.jit
@@ -219,7 +252,13 @@ def _inverse_root(x: tl.tensor) -> tl.tensor:
 def _load(
     address: tl.tensor, offsets: tl.tensor, inside: tl.tensor, STORAGE: tl.constexpr, ARITHMETIC: tl.constexpr
 ) -> tl.tensor:
-    return tl.load(_pointer(address, STORAGE) + offsets, inside, 0.0).to(ARITHMETIC)
+    return tl.load(_aligned(address, STORAGE) + offsets, inside, 0.0).to(ARITHMETIC)
+
+
+@triton.jit
+def _aligned(address: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The host sees to it for weights and their gradients."""
+    return tl.multiple_of(address.to(tl.pointer_type(DTYPE)), PACK_BYTES)
 
 
 @triton.jit

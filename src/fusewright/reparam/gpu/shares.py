@@ -5,6 +5,8 @@ narrow ones that fill a warp, so that a warp reads consecutive addresses on any 
 share, and in each step every lane takes `DEPTH` values at a fixed stride: down the rows, or along one long row.
 
 A lane stays within one slice, so whatever belongs to a slice is held as a vector over the lanes.
+
+Where a band divides into packs of 16 bytes, those stand for the values above, and each is one vector load.
 """
 
 import functools
@@ -19,6 +21,7 @@ WARP = tl.constexpr(32)
 LANE_BITS = tl.constexpr(7)
 LANES = tl.constexpr(1 << LANE_BITS.value)
 DEPTH = tl.constexpr(8)  # more keeps more loads in flight, and wastes more on short slices
+PACK_BYTES = tl.constexpr(16)  # the widest load
 
 _ENOUGH_PROGRAMS = 1024  # to keep a large GPU's memory busy
 _MOST_STEPS = 64  # a longer share is worth cutting into parts, although that takes a second launch
@@ -29,7 +32,8 @@ _MOST_PARTS_PER_LANE = 32  # every part adds up the sums of all
 class Layout(NamedTuple):
     outer: tl.tensor
     slices: tl.tensor
-    inner: tl.tensor
+    inner: tl.tensor  # in packs
+    pack: tl.tensor  # values in each: 1, or as many as fill `PACK_BYTES`
     group: tl.tensor  # slices in a share
     row_bits: tl.tensor  # the lanes cover `1 << row_bits` rows
     along: tl.tensor  # whether a lane's values lie along a row
@@ -39,9 +43,10 @@ class Layout(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def plan(outer: int, slices: int, inner: int) -> tuple[int, Layout]:
+def plan(outer: int, slices: int, inner: int, itemsize: int) -> tuple[int, Layout]:
     """The number of programs, and their layout."""
-    warp, lanes, depth = WARP.value, LANES.value, DEPTH.value
+    pack = 1 if inner * itemsize % PACK_BYTES.value else PACK_BYTES.value // itemsize
+    warp, lanes, depth, inner = WARP.value, LANES.value, DEPTH.value // pack, inner // pack
     group, width = max(1, warp // inner), min(max(warp, 1 << (inner - 1).bit_length()), lanes)
     rows = lanes // width
     down, across = ceil_div(outer, rows * depth), ceil_div(inner, width)
@@ -53,7 +58,8 @@ def plan(outer: int, slices: int, inner: int) -> tuple[int, Layout]:
     if steps > _MOST_STEPS:
         peers = lanes if group == 1 else rows * inner
         parts = min(steps // _LEAST_STEPS, ceil_div(_ENOUGH_PROGRAMS, shares), peers * _MOST_PARTS_PER_LANE)
-    return shares * parts, Layout(outer, slices, inner, group, rows.bit_length() - 1, int(along), down, across, parts)
+    row_bits = rows.bit_length() - 1
+    return shares * parts, Layout(outer, slices, inner, pack, group, row_bits, int(along), down, across, parts)
 
 
 class Share(NamedTuple):
@@ -98,17 +104,19 @@ def share_of(layout: Layout, program: tl.tensor) -> Share:
 
 
 @triton.jit
-def tile_at(share: Share, step: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """A step's `(DEPTH, LANES)` offsets, and which of them belong to the share."""
-    layout, depth = share.layout, tl.arange(0, DEPTH)[:, None]
+def tile_at(share: Share, step: tl.tensor, PACK: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A step's `(DEPTH // PACK, LANES, PACK)` offsets, and which of its packs belong to the share."""
+    PACKS: tl.constexpr = DEPTH // PACK
+    layout, depth = share.layout, tl.arange(0, PACKS)[:, None, None]
     along, pitch = layout.along != 0, layout.slices * layout.inner
     down = tl.cast(step, tl.int32) // layout.across_steps.to(tl.int32)  # a 64-bit division is a subroutine
-    row = down * tl.where(along, 1, (1 << layout.row_bits) * DEPTH) + share.row
-    column = (step - down * layout.across_steps) * tl.where(along, DEPTH * LANES, LANES) + share.column
+    row = down * tl.where(along, 1, (1 << layout.row_bits) * PACKS) + share.row
+    column = (step - down * layout.across_steps) * tl.where(along, PACKS * LANES, LANES) + share.column
     remaining = tl.where(along, share.span - 1 - column >> LANE_BITS, layout.outer - 1 - row >> layout.row_bits) + 1
-    count = tl.where(column < share.span, tl.minimum(remaining, DEPTH), 0).to(tl.int32)
+    count = tl.where(column < share.span, tl.minimum(remaining, PACKS), 0).to(tl.int32)
     start = row * pitch + share.first_slice * layout.inner + column
-    return start[None, :] + depth * tl.where(along, LANES, pitch << layout.row_bits), depth < count[None, :]
+    packs = start[None, :, None] + depth * tl.where(along, LANES, pitch << layout.row_bits)
+    return packs * PACK + tl.arange(0, PACK)[None, None, :], depth < count[None, :, None]
 
 
 @triton.jit
