@@ -45,7 +45,7 @@ def test_info_names_versions_and_what_runs():
     [
         ("cuda:0", None, "Some GPU. Nearest neighbours and weight norm: Triton kernels."),
         ("cuda:0", "Triton is not installed", "the reference in plain torch, because Triton is not installed."),
-        ("mps:0", None, "the reference in plain torch, because there is no kernel for mps tensors."),
+        ("mps:0", None, "on a copy. Weight norm: the reference in plain torch, because there is no kernel for mps"),
     ],
 )
 def test_info_says_what_runs_on_other_devices(device, obstacle, expected, monkeypatch):

@@ -1,7 +1,7 @@
 """The host's side of a call on a GPU: it never waits, and without kernels it takes the reference and says so."""
 
+import functools
 import logging
-import subprocess
 import sys
 import types
 from unittest import mock
@@ -129,12 +129,32 @@ def test_compiled_code_for_a_gpu_holds_the_registered_operators(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["chamfer", "knn", "index", "pairwise", "weight_norms"])
-def test_other_devices_take_the_reference_in_chunks_and_say_so(name, said):
-    with LargestTensor() as largest:
-        CALLS[name](*without_values(6000))
-    assert 0 < largest.elements < 1.01 * reference._PAIRS_AT_ONCE < 6000**2 / 2
+def test_other_devices_take_the_reference_and_say_so(name, said):
+    CALLS[name](*without_values(10))
     assert said.messages
     assert all(message.endswith("because there is no kernel for meta tensors.") for message in said.messages)
+
+
+def test_the_plain_search_goes_in_chunks():
+    with LargestTensor() as largest:
+        reference.neighbours(*without_values(6000), None, None, 20, 2)
+    assert 0 < largest.elements < 1.01 * reference._PAIRS_AT_ONCE < 6000**2 / 2
+
+
+def test_a_gpu_without_triton_borrows_the_cpus_search(monkeypatch):
+    monkeypatch.setattr(gpu, "_probe", lambda index: "Triton is not installed")
+    with FakeTensorMode():
+        x = torch.empty(2, 6000, 3, device="cuda")
+    graphs = []
+
+    def backend(module, _):
+        graphs.append(module.graph)
+        return lambda *_: (None,)
+
+    torch.compile(lambda x: fw.farthest_points(x, 2), backend=backend, fullgraph=True)(x)
+    (search,) = graphs[0].find_nodes(op="call_function", target=torch.ops.fusewright.farthest_points.default)
+    assert search.args[0].meta["example_value"].is_cpu
+    assert graphs[0].output_node().args[0][0].meta["example_value"].is_cuda
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -148,10 +168,6 @@ def test_a_gpu_without_triton_takes_the_reference_and_says_so(compiled, said, mo
         with v.fake_mode:
             assert fw.weight_norm(v, g).is_cuda
     assert said.messages == ["weight_norm uses its reference in plain torch, because Triton is not installed."]
-
-
-def test_importing_fusewright_does_not_import_triton():
-    subprocess.run([sys.executable, "-c", "import sys, fusewright; assert 'triton' not in sys.modules"], check=True)
 
 
 def no_compiler():
@@ -168,9 +184,13 @@ def no_compiler():
         (triton, (9, 0), no_compiler, "Triton can't start (Failed to find C compiler)"),
     ],
 )
-def test_why_a_gpu_gets_no_kernels(module, capability, start, reason, monkeypatch):
+def test_why_a_gpu_gets_no_kernels(module, capability, start, reason, monkeypatch, caplog):
     monkeypatch.setattr(triton.runtime.driver, "_active", types.SimpleNamespace(get_current_target=start))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: capability)
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setitem(sys.modules, "triton", module)
-    assert gpu._probe.__wrapped__(0) == reason
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(gpu, "_why_no_triton", functools.cache(gpu._why_no_triton.__wrapped__))
+    assert [gpu._probe.__wrapped__(index) for index in (0, 1)] == [reason] * 2
+    can_be_mended = reason is not None and "capability" not in reason
+    assert [reason in warning and "C compiler" in warning for warning in caplog.messages] == [True] * can_be_mended

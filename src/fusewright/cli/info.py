@@ -80,7 +80,10 @@ def _what_runs_on(device: torch.device) -> str:
     if device.type == "cpu":
         return slow or "kernels"
     model = f"{torch.cuda.get_device_name(device)}. " if device.type == "cuda" else ""
-    return f"{model}Nearest neighbours and weight norm: {slow or 'Triton kernels'}. Recurrent layers: torch's own."
+    runs = f"Nearest neighbours: the CPU's kernels, on a copy. Weight norm: {slow}"
+    if not reason or dispatch.WHY_NO_KERNELS:
+        runs = f"Nearest neighbours and weight norm: {slow or 'Triton kernels'}"
+    return f"{model}{runs}. Recurrent layers: torch's own."
 
 
 def _version(package: str) -> str:

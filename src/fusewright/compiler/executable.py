@@ -25,6 +25,7 @@ from fusewright.compiler.passes import PASSES
 from fusewright.compiler.passes.narrowing import narrow_weights
 from fusewright.core import internals
 from fusewright.core.dispatch import report_slow_path, why_not_on
+from fusewright.core.dtypes import holder
 from fusewright.core.frames import address_of
 from fusewright.core.placeholders import contiguous_strides
 from fusewright.core.threads import thread_count
@@ -67,7 +68,7 @@ class Executable:
             if reason := why_not_on(device, gpu=False):
                 report_slow_path("a compiled model", reason)
                 read = {value for node in self.graph.nodes for value in node.reads()}
-                self._on_device = {value: value.data.to(device) for value in read if value.data is not None}
+                self._on_device = {v: v.data.to(holder(device, v.dtype)) for v in read if v.data is not None}
                 return
             *_, (_, final) = self._stages()
             for node in final.walk():

@@ -9,6 +9,15 @@ def arithmetic_dtype(*dtypes: torch.dtype) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32
 
 
+def holder(device: torch.device, dtype: torch.dtype) -> torch.device:
+    """Where work for `device` keeps values of this dtype. Apple's GPUs have no float64."""
+    return torch.device("cpu") if device.type == "mps" and dtype in (torch.float64, torch.complex128) else device
+
+
+def as_float64(tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor.cpu() if tensor.is_mps else tensor).double()
+
+
 def check_float_tensors(**tensors: torch.Tensor) -> None:
     """Refuse anything but ordinary floating-point tensors on one device."""
     device = None

@@ -6,6 +6,7 @@ Triton is imported by the first call on a GPU tensor, never by `import fusewrigh
 import contextlib
 import functools
 import importlib
+import logging
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -54,17 +55,29 @@ def why_no_kernels(index: int) -> str | None:
 
 @functools.cache
 def _probe(index: int) -> str | None:
+    is_nvidia = torch.cuda.is_available() and not torch.version.hip  # a fake tensor may name a GPU that isn't there
+    if is_nvidia and (capability := torch.cuda.get_device_capability(index)) < _OLDEST_NVIDIA:
+        return f"Triton needs compute capability {_dotted(_OLDEST_NVIDIA)}, and this GPU has {_dotted(capability)}"
+    return _why_no_triton()
+
+
+@functools.cache
+def _why_no_triton() -> str | None:
+    """The user can mend each of these, and so is warned."""
     try:
         triton = uninterrupted(importlib.import_module, "triton")
-        if tuple(int(part) for part in triton.__version__.split(".")[:2]) < _OLDEST_TRITON:
-            return f"Triton {triton.__version__} is older than {_dotted(_OLDEST_TRITON)}"
-        if not torch.version.hip and (capability := torch.cuda.get_device_capability(index)) < _OLDEST_NVIDIA:
-            return f"Triton needs compute capability {_dotted(_OLDEST_NVIDIA)}, and this GPU has {_dotted(capability)}"
-        triton.runtime.driver.active.get_current_target()
+        if tuple(int(part) for part in triton.__version__.split(".")[:2]) >= _OLDEST_TRITON:
+            triton.runtime.driver.active.get_current_target()
+            return None
+        reason = f"Triton {triton.__version__} is older than {_dotted(_OLDEST_TRITON)}"
     except Exception as error:  # it builds a small launcher with the system's C compiler, which fails in many ways
         missing = isinstance(error, ModuleNotFoundError) and error.name == "triton"
-        return "Triton is not installed" if missing else f"Triton can't start ({error})"
-    return None
+        reason = "Triton is not installed" if missing else f"Triton can't start ({error})"
+    logging.getLogger("fusewright").warning(
+        f"{reason}, so searches copy their points to the CPU, and weight norm runs in plain torch. "
+        f"The GPU's kernels need Triton {_dotted(_OLDEST_TRITON)} or later, a C compiler and Python's headers."
+    )
+    return reason
 
 
 def _dotted(version: tuple[int, ...]) -> str:

@@ -87,4 +87,4 @@ _within = Operator(
     backward=lambda plan, saved: cpu.plan_backward(plan, saved, saved.inputs.k, 2),
     gpu=Unplanned(_on_gpu, lambda saved: op.backward_on_gpu(saved, saved.inputs.k, 2)),
 )
-_select = selection(_within, lambda *arguments: reference.within(*arguments[:4], *arguments[5:]), gpu=True)
+_select = selection(_within.registered, lambda *arguments: reference.within(*arguments[:4], *arguments[5:]), gpu=True)

@@ -74,4 +74,4 @@ _match = Operator(
     forward=_plan,
     backward=lambda plan, saved: cpu.plan_backward(plan, saved, 1, 2),
 )
-_select = selection(_match, lambda x, y, squared, tolerance: reference.assignment(x, y, squared), on_host=True)
+_select = selection(_match.registered, lambda x, y, squared, tolerance: reference.assignment(x, y, squared), gpu=False)

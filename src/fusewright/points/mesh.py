@@ -116,4 +116,4 @@ _nearest = Operator(
     forward=_plan_forward,
     backward=_plan_backward,
 )
-_select = selection(_nearest, mesh_reference.nearest_triangles, on_host=True)
+_select = selection(_nearest.registered, mesh_reference.nearest_triangles, gpu=False)

@@ -12,14 +12,14 @@ import torch
 from torch import Tensor
 
 from fusewright.core import internals
-from fusewright.core.dispatch import is_watched, why_not_on
+from fusewright.core.dispatch import is_watched
 from fusewright.core.dtypes import arithmetic_dtype
 from fusewright.core.gpu import serves
 from fusewright.core.operators import Gradients, Operator, Results, Saved, Unplanned
 from fusewright.core.registration import register
 from fusewright.points import cpu, reference
 from fusewright.points.checks import Pair, as_count, as_pair, check_length_values, check_pair
-from fusewright.points.selection import joining_the_batch
+from fusewright.points.selection import selection
 
 PAIR = "Tensor x, Tensor y, Tensor? x_lengths, Tensor? y_lengths"
 SEARCH = f"{PAIR}, Tensor? index"
@@ -65,16 +65,8 @@ def _shaped(results: Results, queries: Tensor, *k: int) -> Results:
 
 
 def _differentiable_search(pair: Pair, k: int, norm: int) -> Results:
-    """Torch gathers and measures, but a kernel, where there is one, still searches, so nothing turns quadratic."""
-    x, y, x_lengths, y_lengths = pair
-    if not why_not_on(x.device, gpu=True) and not torch.onnx.is_in_onnx_export():
-        flat = _search(x.detach(), y.detach(), x_lengths, y_lengths, None, k, norm)[1]
-        indices = flat.unflatten(1, (x.shape[1], k))
-    else:
-        if not (x.is_meta or is_watched() or internals.functorch_is_active()):
-            check_length_values("x_lengths", x_lengths, x)
-            check_length_values("y_lengths", y_lengths, y)
-        indices = reference.neighbours(*pair, k, norm)
+    """Torch gathers and measures, but a kernel still searches, so nothing turns quadratic."""
+    indices = _select(*pair, None, k, norm).unflatten(1, (pair.x.shape[1], k))
     return reference.distances(*pair, indices, norm), indices
 
 
@@ -181,4 +173,13 @@ _search = register(
 )
 
 
-torch.library.register_vmap(_search, joining_the_batch(_search))
+def _plain_search(
+    x: Tensor, y: Tensor, x_lengths: Tensor | None, y_lengths: Tensor | None, index: Tensor | None, k: int, norm: int
+) -> Tensor:
+    if not (x.is_meta or is_watched() or internals.functorch_is_active()):
+        check_length_values("x_lengths", x_lengths, x)
+        check_length_values("y_lengths", y_lengths, y)
+    return reference.neighbours(x, y, x_lengths, y_lengths, k, norm).flatten(1)
+
+
+_select = selection(_search, _plain_search, gpu=True)

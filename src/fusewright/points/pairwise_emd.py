@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fusewright.core.dtypes import holder
 from fusewright.points.matching import emd
 from fusewright.points.pairwise import CloudSet, Group, pairwise_chamfer
 
@@ -66,5 +67,5 @@ def _match(clouds: Tensor, rows: Tensor, columns: Tensor, group: Group) -> Tenso
 
 def _reduced(values: Tensor, operation: "dist.ReduceOp.RedOpType", device: torch.device, group: Group) -> Tensor:
     if group is not None:
-        dist.all_reduce(values := values.to(device), operation, group)
+        dist.all_reduce(values := values.to(holder(device, values.dtype)), operation, group)
     return values.cpu()

@@ -98,4 +98,4 @@ _sample = Operator(
     backward=lambda plan, saved: {},
     gpu=Unplanned(_on_gpu, lambda saved: {}),
 )
-_select = selection(_sample, reference.farthest, gpu=True)
+_select = selection(_sample.registered, reference.farthest, gpu=True)

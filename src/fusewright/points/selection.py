@@ -1,4 +1,4 @@
-"""Indices from a kernel, for a reference that is being transformed or traced.
+"""Indices from a kernel, for a reference that is being transformed or traced, or that serves another device.
 
 Which point is chosen has no derivative. So torch need only measure, and nothing turns quadratic.
 """
@@ -10,32 +10,29 @@ import torch
 from torch import Tensor
 
 from fusewright.core.dispatch import why_not_on
-from fusewright.core.operators import Operator
 
 
-def selection(
-    operator: Operator, plain: Callable[..., Tensor], *, gpu: bool = False, on_host: bool = False
-) -> Callable[..., Tensor]:
-    """A function that gives the operator's last result. Each tensor that it takes has the batch first.
+def selection(registered: Callable[..., Any], plain: Callable[..., Tensor], *, gpu: bool) -> Callable[..., Tensor]:
+    """A function that gives the registered operator's last result. Each tensor that it takes has the batch first.
 
-    `plain` gives the same in plain torch, for where there is no kernel. `gpu` says that there are GPU kernels.
-    `on_host` lends the CPU's kernel to other devices, where copying is far cheaper than what torch could do there.
+    `gpu` says that there are GPU kernels. A device without any borrows the CPU's, since a copy is far cheaper than
+    measuring every pair. `plain` gives the same in plain torch, for where no kernel can run.
     """
 
     def select(*arguments: Any) -> Tensor:
         home = arguments[0].device
-        device = torch.device("cpu") if on_host and home.type != "meta" else home
+        device = torch.device("cpu") if home.type != "meta" and why_not_on(home, gpu) else home
         detached = [value.detach().to(device) if isinstance(value, Tensor) else value for value in arguments]
-        if (device.type != "meta" and why_not_on(device, gpu)) or torch.onnx.is_in_onnx_export():
+        if (device.type == "cpu" and why_not_on(device, gpu)) or torch.onnx.is_in_onnx_export():
             return plain(*detached).to(home)
-        results = operator.registered(*detached)
+        results = registered(*detached)
         return (results if isinstance(results, Tensor) else results[-1]).to(home)
 
-    torch.library.register_vmap(operator.registered, joining_the_batch(operator.registered))
+    torch.library.register_vmap(registered, _joining_the_batch(registered))
     return select
 
 
-def joining_the_batch(registered: Callable[..., Any]) -> Callable[..., Any]:
+def _joining_the_batch(registered: Callable[..., Any]) -> Callable[..., Any]:
     """The `vmap` rule of an operator on batches: the mapped dimension joins the batch."""
 
     def rule(info: Any, mapped_dims: tuple[int | None, ...], *arguments: Any) -> tuple[Any, Any]:

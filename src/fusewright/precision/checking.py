@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusewright.core.dtypes import as_float64
 from fusewright.core.internals import TorchDispatchMode
 from fusewright.precision.changes import Change, by_tensor, change_modules, scale_tensor
 from fusewright.precision.ranges import MASK
@@ -134,9 +135,8 @@ def relative_errors(outputs: Sequence[Tensor], truth: Sequence[Tensor]) -> list[
             errors.append(math.inf if output.isnan().any() else 0.0)
             continue
         is_number = expected.abs() <= MASK
-        difference = float(
-            torch.linalg.vector_norm((output.float() - expected).where(is_number, 0), dtype=torch.float64)
+        difference, size = (
+            float(as_float64(values.where(is_number, 0)).norm()) for values in (output.float() - expected, expected)
         )
-        size = float(torch.linalg.vector_norm(expected.where(is_number, 0), dtype=torch.float64))
         errors.append(difference / (size or 1.0) if math.isfinite(difference) else math.inf)
     return errors

@@ -63,7 +63,8 @@ def pack(item: Any, tensors: list[Tensor]) -> Any:
         tensors.append(item)
         return "tensor", None, None
     if isinstance(item, int | float) and not isinstance(item, bool):  # it may be symbolic
-        tensors.append(torch.full((), item, dtype=torch.int64 if isinstance(item, int) else torch.float64))
+        dtype = torch.int64 if isinstance(item, int) else torch.float64
+        tensors.append(torch.full((), item, dtype=dtype, device="cpu"))
         return "number", None, None
     if isinstance(item, tuple | list):
         return "sequence", type(item), tuple([pack(entry, tensors) for entry in item])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright.core.dtypes import as_float64
 from fusewright.precision.forwards import own_forward, set_own_forward
 from fusewright.precision.replicas import is_dense_float
 
@@ -41,7 +42,7 @@ def scale_gain(norm: nn.Module, weight: str, exponent: int) -> None:
 
 def folded(weight: Tensor, offset: float, exponent: int) -> Tensor:
     """The weight that gives a plain norm the scaled gain, in float64. A narrower dtype rounds it."""
-    return (weight.detach().double() + offset) * 2.0**exponent - offset
+    return (as_float64(weight.detach()) + offset) * 2.0**exponent - offset
 
 
 def _widened(item: Any) -> Any:

@@ -154,8 +154,9 @@ def _with_gains_folded(module: nn.Module, state: dict[str, Tensor]) -> dict[str,
     for name, change in recorded_changes(module):
         if change.kind == "gain" and change.original is not None:
             exact = folded(state[name], change.original, change.exponent)
-            state[name] = exact.to(state[name].dtype)
-            rounding = float((state[name] - exact).norm() / (exact + change.original).norm())
+            rounded = exact.to(state[name].dtype)
+            state[name] = rounded.to(state[name].device)
+            rounding = float((rounded - exact).norm() / (exact + change.original).norm())
             if rounding > _COARSEST_GAIN:
                 raise ValueError(
                     f"`save_pretrained` can't hold this repair: {change.original:g} + {name} would round by "

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fusewright.core.dtypes import as_float64
 from fusewright.core.internals import TorchDispatchMode, dispatch_modes_disabled
 from fusewright.precision import rules, saturation
 from fusewright.precision.calls import Call, Memory, Result
@@ -165,7 +166,7 @@ class Tracer(TorchDispatchMode):
         if not isinstance(held, Weights) or len(held.stored.names) > 1 or (source.origin or source) is not held.value:
             return None
         keeps_bits = tensor.itemsize >= 4 or held.stored.tensor.dtype != torch.bfloat16  # when it runs in float32
-        if not keeps_bits or not torch.equal(tensor.flatten().double(), weight.flatten().double()):
+        if not keeps_bits or not torch.equal(as_float64(tensor.flatten()), as_float64(weight.flatten())):
             return None
         return held.whole().exponent if self.graph.offsets.setdefault(held.stored.name, offset) == offset else None
 

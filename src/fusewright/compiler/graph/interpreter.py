@@ -10,6 +10,7 @@ from fusewright.compiler.errors import InputError
 from fusewright.compiler.graph.nodes import Graph, Node, Value, map_attribute
 from fusewright.compiler.graph.operators import MEANINGS
 from fusewright.compiler.graph.sizes import LARGEST, Expression, atom_of, evaluate
+from fusewright.core.dtypes import holder
 
 CPU = torch.device("cpu")
 
@@ -49,6 +50,8 @@ class Interpreter:
         elif node.operator == "scan":
             results = self._scan(node, inputs, attributes["count"])
         else:
+            if any(holder(self._device, value.dtype) != self._device for value in (*node.inputs, *node.outputs)):
+                inputs = [tensor.cpu() for tensor in inputs]
             results = MEANINGS[node.operator](*inputs, **attributes)
         tensors = [results] if isinstance(results, Tensor) else list(results)
         if node.defines:
@@ -59,7 +62,7 @@ class Interpreter:
             if tensor.shape != shape:
                 name = node.attributes.get("function", node.operator)
                 raise InputError(f"{name} gave the shape {tuple(tensor.shape)}, where the graph needs {shape}")
-        return [tensor.to(self._device, value.dtype) for value, tensor in zip(node.outputs, tensors, strict=True)]
+        return [self._placed(tensor, value) for value, tensor in zip(node.outputs, tensors, strict=True)]
 
     def _scan(self, node: Node, states: list[Tensor], count: int) -> list[Tensor]:
         steps: list[list[Tensor]] = []
@@ -84,8 +87,11 @@ class Interpreter:
 
     def _read(self, value: Value) -> Tensor:
         if value.data is not None and value not in self.values:
-            return value.data.to(self._device)
+            return self._placed(value.data, value)
         return self.values[value]
+
+    def _placed(self, tensor: Tensor, value: Value) -> Tensor:
+        return tensor.to(value.dtype).to(holder(self._device, value.dtype))
 
     def _evaluate(self, leaf: Any) -> Any:
         is_known = isinstance(leaf, Expression) and leaf.symbols <= self.sizes.keys()

@@ -16,6 +16,7 @@ from fusewright.compiler.errors import InputError
 from fusewright.compiler.graph.elementwise import FUNCTIONS
 from fusewright.compiler.graph.opaque import call_opaque
 from fusewright.compiler.graph.recurrence import recur
+from fusewright.core.dtypes import as_float64
 from fusewright.linalg.quantising import dequantise
 
 VIEWS = frozenset({"reshape", "permute", "slice", "expand"})
@@ -87,12 +88,13 @@ def _scatter(x: Tensor, new: Tensor, *indices: Tensor, function: str | None) -> 
 
 
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
-    return (a.double() @ b.double()).long() if a.dtype == torch.int8 else a @ b.to(a.dtype)
+    return (as_float64(a) @ as_float64(b)).long() if a.dtype == torch.int8 else a @ b.to(a.dtype)
 
 
 def _conv(x: Tensor, weight: Tensor, *, strides: Sequence[int], dilations: Sequence[int], groups: int) -> Tensor:
     if not x.is_floating_point() and not x.is_complex():  # which few of torch's kernels take
-        return _conv(x.double(), weight, strides=strides, dilations=dilations, groups=groups).round().long()
+        x, weight = as_float64(x), as_float64(weight)
+        return _conv(x, weight, strides=strides, dilations=dilations, groups=groups).round().long()
     return getattr(functional, f"conv{x.ndim - 2}d")(x, weight.to(x.dtype), None, strides, 0, dilations, groups)
 
 
