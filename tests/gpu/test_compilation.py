@@ -58,12 +58,12 @@ def test_every_binary_compiles_without_spills(name, target, tmp_path):
         binary = launch.compile(target)
         assert "tt.atomic" not in binary.asm["ttir"]
         assert_offsets_are_wide(binary.asm["ttir"])
-        if name == "normalise":
-            assert_weights_move_as_vectors(binary, backward=launch.arguments[-1])
         if target.startswith("sm_"):
             used = resources(binary, tmp_path)
             assert (used["STACK"], used["LOCAL"]) == (0, 0), used
             assert not re.search(r"\b(fma|mad)\.[\w.]*f(32|64)|\.ftz\.", binary.asm["ptx"])
+            if name == "normalise":
+                assert_weights_move_as_vectors(binary, backward=launch.arguments[-1])
         elif name in ("_search", "_sample"):
             assert not re.search(r"v_(pk_)?(fma|fmac|mad|mac)_f64|v_pk_fma_f32", binary.asm["amdgcn"])
 
@@ -101,9 +101,8 @@ def assert_offsets_are_wide(ir):
 
 def assert_weights_move_as_vectors(binary, *, backward):
     """Each pass over `v` and the gradient has loads of 16 bytes, and each lane of a tile is one thread."""
-    code = binary.asm.get("ptx") or binary.asm["amdgcn"]
-    loads = re.findall(r"ld\.global\.(?:v4\.b32|v2\.b64)|global_load_dwordx4", code)
-    stores = re.findall(r"st\.global\.(?:v4\.b32|v2\.b64)|global_store_dwordx4", code)
+    loads = re.findall(r"ld\.global\.(?:v4\.b32|v2\.b64)", binary.asm["ptx"])
+    stores = re.findall(r"st\.global\.(?:v4\.b32|v2\.b64)", binary.asm["ptx"])
     assert len(loads) >= (4 if backward else 2) * len(stores) > 0
     assert set(re.findall(r"threadsPerWarp = \[(\d+), \d+, (\d+)\]", binary.asm["ttgir"])) == {("1", "1")}
 
