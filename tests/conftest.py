@@ -1,3 +1,10 @@
+import gc
+import os
+
+# Workers share the cores, so a thread that spins takes another's time. Libraries read these as they are imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -10,6 +17,16 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+gc.set_threshold(50_000)  # Dynamo and Numba make objects by the million, and most of them live on
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _small_heap():
+    """Each full collection, and each `rescale`, would walk all that earlier files have imported and compiled."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
