@@ -25,7 +25,7 @@ from torch import nn
 import fusewright as fw
 from benchmarks import zoo
 from benchmarks.compiler_peers import REST, onnx_runtime, peers
-from benchmarks.harness import THREADS, Race, beside, duration, main, peak_bytes, ratio, threads
+from benchmarks.harness import THREADS, Race, beside, duration, header, main, peak_bytes, ratio, threads
 from fusewright.compiler.trees import leaves
 
 # (steps, batch, input, hidden)
@@ -88,37 +88,42 @@ def with_value_given(model, feed, name):
     return model, feed | {name: value}
 
 
-def model_table(count):
+def difference_from_onnx_runtime(name, compiled, count):
+    model, feed = onnx.load(zoo.path(name)), zoo.inputs(name)
+    if name in UNSTABLE:
+        model, feed = with_value_given(model, feed, UNSTABLE[name])
+        compiled = fw.compile(model)
+    with threads(count):
+        return difference(compiled.run(feed), onnx_runtime(model, feed, 1)())
+
+
+def against_the_fastest(result):
+    return duration(result.seconds()), f"{ratio(result.speedup())} {result.fastest_peer}"
+
+
+def means(rows):
+    """For each thread count, over rows of speed-ups."""
+    return [ratio(statistics.geometric_mean(column)) for column in zip(*rows, strict=True)]
+
+
+def real_models():
     """The results are judged at the end, so that one wrong model doesn't hide the other rows."""
-    yield "model", "ours", *PEERS, "against the faster", "difference"
+    yield "model", "ours", *PEERS, "speed-up", "ours, 2 threads", "speed-up", "difference"
     errors = {}
     for kind in ("frame", "sequence"):
         speedups = []
         for name in chosen(zoo.names(kind)):
-            path, feed = zoo.path(name), zoo.inputs(name)
-            calls = {"ours": functools.partial(fw.compile(path).run, feed), **peers(onnx.load(path), feed, count)}
-            result = race(calls, count, lambda ours, theirs: None)
-            speedups.append(result.speedup())
-            times = [duration(result.seconds(peer)) if peer in calls else "refused" for peer in ("ours", *PEERS)]
-            if name in UNSTABLE:
-                model, feed = with_value_given(onnx.load(path), feed, UNSTABLE[name])
-                calls = {"ours": functools.partial(fw.compile(model).run, feed), PEERS[0]: onnx_runtime(model, feed, 1)}
-            with threads(count):
-                error = difference(calls["ours"](), calls[PEERS[0]]())
-            yield name, *times, ratio(speedups[-1]), f"{error:.0e}"
-            errors[name] = error
+            compiled, model, feed = fw.compile(zoo.path(name)), onnx.load(zoo.path(name)), zoo.inputs(name)
+            ours = {"ours": functools.partial(compiled.run, feed)}
+            one, two = (race(ours | peers(model, feed, count), count, lambda ours, theirs: None) for count in THREADS)
+            speedups.append((one.speedup(), two.speedup()))
+            times = [duration(one.seconds(peer)) if peer in one.turns else "refused" for peer in ("ours", *PEERS)]
+            errors[name] = max(difference_from_onnx_runtime(name, compiled, count) for count in THREADS)
+            yield name, *times, ratio(one.speedup()), *against_the_fastest(two), f"{errors[name]:.0e}"
         if speedups:
-            average = ratio(statistics.geometric_mean(speedups))
-            yield f"`{kind}` models, geometric mean", "", "", "", average, ""
+            one, two = means(speedups)
+            yield f"`{kind}` models, geometric mean", "", "", "", one, "", two, ""
     assert all(error <= TOLERANCE for error in errors.values()), f"the results differ: {errors}"
-
-
-def real_models_on_one_thread():
-    yield from model_table(1)
-
-
-def real_models_on_two_threads():
-    yield from model_table(2)
 
 
 def float16_models():
@@ -215,39 +220,34 @@ def error_of(call, layer, *inputs):
     return difference(call(), exact)
 
 
-def layer_row(name, layer, count, through_run=False, **inputs):
-    calls = {"torch": functools.partial(layer, *inputs.values())}
-    if not layer.proj_size:  # which torch can't export
-        model, feed = export(layer, **inputs)
-        calls |= peers(model, feed, count)
-    ours = functools.partial(*((fw.compile(model).run, feed) if through_run else (fw.compile(layer), *inputs.values())))
-    result = race({"ours": ours, **calls}, count)
-    times = [duration(result.seconds(peer)) if peer in calls else "no export" for peer in (*PEERS, "torch")]
-    errors = beside(*(error_of(call, layer, *inputs.values()) for call in (ours, calls["torch"])), "{:.1e}")
-    return result.speedup(), (name, duration(result.seconds()), *times, ratio(result.speedup()), *errors)
+def layer_row(name, layer, through_run=False, **inputs):
+    eager = functools.partial(layer, *inputs.values())
+    exported = None if layer.proj_size else export(layer, **inputs)  # torch can't export a projection
+    if through_run:
+        ours = functools.partial(fw.compile(exported[0]).run, exported[1])
+    else:
+        ours = functools.partial(fw.compile(layer), *inputs.values())
+    calls = {"ours": ours, "torch": eager}
+    races = [race(calls | (peers(*exported, count) if exported else {}), count) for count in THREADS]
+    errors = beside(*(error_of(call, layer, *inputs.values()) for call in (ours, eager)), "{:.1e}")
+    cells = [cell for result in races for cell in against_the_fastest(result)]
+    return [result.speedup() for result in races], (name, *cells, *errors)
 
 
-def layer_table(count):
-    yield "model", "ours", *PEERS, "torch", "against the fastest", "our error", "torch's error"
+def compiled_layers():
+    yield *header("model"), "our error", "torch's error"
     speedups, by_name = [], {name_of(*entry): entry for entry in LAYERS}
     for name in chosen(by_name):
         layer, x = make(*by_name[name])
-        speedup, row = layer_row(name, layer, count, x=x)
+        speedup, row = layer_row(name, layer, x=x)
         speedups.append(speedup)
         yield row
     if speedups:
-        yield "geometric mean", "", "", "", "", ratio(statistics.geometric_mean(speedups)), "", ""
+        one, two = means(speedups)
+        yield "geometric mean", "", one, "", two, "", ""
     for name in chosen(["one step of GRU(42, 96), from ONNX through `run`"]):
         layer, x = make(nn.GRU, (1, 1, 42, 96), {})
-        yield layer_row(name, layer, count, through_run=True, x=x, h=torch.randn(1, 1, 96))[1]
-
-
-def compiled_on_one_thread():
-    yield from layer_table(1)
-
-
-def compiled_on_two_threads():
-    yield from layer_table(2)
+        yield layer_row(name, layer, through_run=True, x=x, h=torch.randn(1, 1, 96))[1]
 
 
 def compiled_half_size_weights():
@@ -286,13 +286,11 @@ if __name__ == "__main__":
         parser.error("--write needs whole tables, so it can't go with --only")
     ONLY += options.only
     main(
-        real_models_on_one_thread,
-        real_models_on_two_threads,
+        real_models,
         float16_models,
         compile_times,
         new_lengths,
-        compiled_on_one_thread,
-        compiled_on_two_threads,
+        compiled_layers,
         compiled_half_size_weights,
         compiled_working_memory,
     )

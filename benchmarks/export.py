@@ -116,7 +116,7 @@ def run_program(command):
 
 def exported_gtcrn():
     yield "GTCRN", "size on disk", "peak memory", "time to the first result", "median frame", "worst frame"
-    path, shapes = zoo.path("gtcrn"), zoo.MODELS["gtcrn"]["shapes"]
+    path, shapes = zoo.path("gtcrn"), zoo.MODELS["gtcrn"].shapes
     runtime = next(
         file for file in importlib.metadata.files("onnxruntime") if file.name.startswith("libonnxruntime.so")
     )

@@ -11,7 +11,7 @@ import torch
 
 import fusewright as fw
 from benchmarks.harness import THREADS, Race, duration, header, main, ratio, threads
-from benchmarks.point_shapes import SCANS
+from benchmarks.outside import shared_file
 
 
 def _race(path, peer, read):
@@ -57,9 +57,9 @@ def compressed_pcd_speed():
     yield header("compressed PCD", "peer")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
         lidar = Path(folder, "lidar.pcd")
-        sweep = open3d.core.Tensor(fw.read_points(SCANS / "000000.bin").numpy())
+        sweep = open3d.core.Tensor(fw.read_points(shared_file("clouds/000000.bin")).numpy())
         open3d.t.io.write_point_cloud(str(lidar), open3d.t.geometry.PointCloud(sweep), compressed=True)
-        stereo = SCANS / "table_scene_mug_stereo_textured.pcd"
+        stereo = shared_file("clouds/table_scene_mug_stereo_textured.pcd")
         for name, path in (("640 × 480 stereo, a third not finite", stereo), ("a KITTI sweep", lidar)):
             for peer, read in (("open3d.io", with_arrays), ("open3d.t.io", with_tensors)):
                 yield [name, peer, *_race(path, peer, read)]

@@ -162,15 +162,22 @@ def main(*tables):
     options = parser.parse_args()
     if unknown := set(options.tables) - set(by_name):
         parser.error(f"no table is called {', '.join(sorted(unknown))}")
+    unfinished = []
     for name in options.tables or by_name:
         torch.manual_seed(0)
         print(f"\n{name}\n")
         lines = []
-        for line in _markdown(by_name[name]()):
-            print(line, flush=True)
-            lines.append(line)
+        try:
+            for line in _markdown(by_name[name]()):
+                print(line, flush=True)
+                lines.append(line)
+        except FileNotFoundError as error:  # the other tables may need no outside file
+            unfinished.append(f"{name} lacks a file: {error}")
+            continue
         if options.write:
             _publish(name, "\n".join(lines))
+    if unfinished:
+        raise SystemExit("\n".join(unfinished))
 
 
 def _markdown(rows):

@@ -1,12 +1,9 @@
 """Pairs of batches for the point-cloud benchmarks. Generated points come in random order."""
 
-from pathlib import Path
-
 import torch
 
 import fusewright as fw
-
-SCANS = Path(__file__).resolve().parents[2] / "shared" / "clouds"
+from benchmarks.outside import shared_file
 
 
 def sphere(batch, points):
@@ -34,12 +31,12 @@ def blob_in_sphere(points):
 
 
 def bunnies():
-    return tuple(fw.read_points(SCANS / name)[None] for name in ("bun000.ply", "bun045.ply"))
+    return tuple(fw.read_points(shared_file(f"clouds/{name}"))[None] for name in ("bun000.ply", "bun045.ply"))
 
 
 def moved_sweep():
     """A lidar sweep, and itself after a metre's drive and a turn of two degrees."""
-    sweep = fw.read_points(SCANS / "000000.bin")[None]
+    sweep = fw.read_points(shared_file("clouds/000000.bin"))[None]
     turn = torch.linalg.matrix_exp(torch.deg2rad(torch.tensor([[0.0, -2, 0], [2, 0, 0], [0, 0, 0]])))
     return sweep, sweep @ turn.T + torch.tensor([1.0, 0, 0])
 

@@ -62,9 +62,9 @@ def chamfer_speed():
         "a blob inside a sphere, 4096 each": partial(shapes.blob_in_sphere, 4096),
         "64 × 256 on surfaces": partial(shapes.surfaces, 64, 256),
         "1 × 64 on a surface": partial(shapes.surfaces, 1, 64),
+        "the bunny pair, 40,000 each": shapes.bunnies,
+        "a KITTI sweep, 115,000, moved": shapes.moved_sweep,
     }
-    if shapes.SCANS.exists():
-        work |= {"the bunny pair, 40,000 each": shapes.bunnies, "a KITTI sweep, 115,000, moved": shapes.moved_sweep}
     rows = []
     for name, make in work.items():
         rows.append(list(_races(*make(), None)))

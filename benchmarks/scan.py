@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 import fusewright as fw
-from benchmarks import zoo
 from benchmarks.compiler_peers import REST, onnx_runtime
 from benchmarks.harness import THREADS, Race, beside, duration, header, main, peak_bytes, ratio, threads
+from benchmarks.outside import SHARED
 from examples.write_a_cell import SLSTM, LayerNormLSTM, LightGRU, ResettingLSTM
 
 CELLS = {"layer-norm LSTM": LayerNormLSTM, "light GRU": LightGRU, "sLSTM": SLSTM, "LSTM with resets": ResettingLSTM}
@@ -133,7 +133,12 @@ def scan_against_layers():
 def keras_models():
     yield header("model", "input")
     speedups = {count: [] for count in THREADS}
-    for path in sorted((zoo.FOLDER / "keras").glob("*.onnx")):
+    folder = SHARED / "models" / "keras"
+    if not (paths := sorted(folder.glob("*.onnx"))):
+        raise FileNotFoundError(
+            f"convert Keras models with tf2onnx, and save each in {folder}, beside an .npz of its `x`"
+        )
+    for path in paths:
         compiled, x, columns = fw.compile(path), np.load(path.with_suffix(".npz"))["x"], []
         feed = {compiled.inputs[0].name: x}
         for count in THREADS:
