@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 .PHONY: demo test lint bench setup
 .NOTPARALLEL:
 
-demo: .venv/has-package
+demo: .venv/has-demo
 	$(BIN)/fusewright demo
 
 # Two workers, because most of a cold run is the compiler, on one core. ARGS goes to pytest.

@@ -1,4 +1,4 @@
-"""`fusewright demo`: one story that uses all four parts, checked at each step against stock PyTorch."""
+"""`fusewright demo`: one model from training to streaming, checked at each step against stock PyTorch."""
 
 import copy
 import math
@@ -17,8 +17,9 @@ from torch import Tensor
 import fusewright as fw
 from fusewright.cli.forecasting.model import Forecaster, train
 from fusewright.cli.forecasting.picture import drawing
-from fusewright.cli.forecasting.races import Result, lstm_race, race, training_races
+from fusewright.cli.forecasting.races import Result, race, training_races
 from fusewright.cli.forecasting.scene import FRAMES, LEAD, Batch, Scene, trefoil
+from fusewright.cli.forecasting.streaming import missing_packages, streaming_race
 from fusewright.cli.messages import explain, tell
 
 _PANELS = 6
@@ -29,9 +30,9 @@ _LARGEST_DIFFERENCE = 1e-4  # float32 sums of a few thousand terms, taken in ano
 def demo(
     file: Annotated[Path | None, typer.Argument(help="A scan or mesh to use in place of the generated knot.")] = None,
     picture: Annotated[Path, typer.Option(help="Where to save the forecast, as SVG.")] = Path("forecast.svg"),
-    steps: Annotated[int, typer.Option(min=1, help="How many steps to train.")] = 600,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to train.")] = 300,
 ) -> None:
-    """Train a model to forecast a moving shape, rescale it for float16, compile it, and race stock PyTorch."""
+    """Train a model to forecast a moving shape, rescale, compile and stream it, and race PyTorch and ONNX Runtime."""
     torch.manual_seed(0)
     try:
         _check_destination(picture)
@@ -50,18 +51,28 @@ def demo(
 
     with torch.no_grad():
         console.print("\n2. Rescale it for float16", style="bold")
-        _rescale(model, scene.draw(32).readings, unseen.readings, stock(unseen.readings), console)
+        repaired = copy.deepcopy(stock)  # as it would ship, with the weight norm folded away
+        _rescale(repaired, scene.draw(32).readings, unseen.readings, console)
 
         console.print("\n3. Compile it", style="bold")
-        compiled, one = fw.compile(model, unseen.readings), unseen.readings[:1]
-        results += lstm_race(), race("compiled model", lambda: [compiled(one)], lambda: [stock(one)])
+        compiled, one = fw.compile(repaired, unseen.readings), unseen.readings[:1]
+        results.append(race("compiled model", lambda: [compiled(one)], lambda: [stock(one)]))
         shown = scene.at(2 * math.pi * torch.arange(_PANELS) / _PANELS)
         _save(picture, shown, compiled(shown.readings), console)
 
-    console.print("\n4. Compare with stock PyTorch", style="bold")
+        console.print("\n4. Stream it from an ONNX file, beside ONNX Runtime", style="bold")
+        if missing := missing_packages():
+            console.print(f"   Skipped. To see it: pip install {' '.join(missing)}")
+        else:
+            results.append(streamed := streaming_race(stock, one))
+            ours, theirs = (1e6 * seconds / FRAMES for seconds in (streamed.ours, streamed.theirs))
+            console.print(f"   A frame takes {ours:.0f} us here, and {theirs:.0f} us in ONNX Runtime.")
+
+    console.print("\n5. Compare", style="bold")
     console.print(_table(results))
-    if wrong := [result.name for result in results if not result.difference <= _LARGEST_DIFFERENCE]:
-        _fail(f"these differ from stock PyTorch: {', '.join(wrong)}. Run: fusewright info --check")
+    if wrong := [result for result in results if not result.difference <= _LARGEST_DIFFERENCE]:
+        causes = ", ".join(f"{result.name} differs from {result.peer}'s" for result in wrong)
+        _fail(f"{causes}. Run: fusewright info --check")
 
 
 def _check_destination(picture: Path) -> None:
@@ -84,17 +95,17 @@ def _stock_twin(model: Forecaster) -> Forecaster:
     return twin
 
 
-def _rescale(model: Forecaster, measured: Tensor, unseen: Tensor, expected: Tensor, console: Console) -> None:
+def _rescale(model: Forecaster, measured: Tensor, unseen: Tensor, console: Console) -> None:
     def error_in_float16() -> str:
         forecast = copy.deepcopy(model).half()(unseen.half())
         return f"{(forecast - expected).abs().max() / expected.abs().max():.1%}"
 
-    before = model(unseen)
+    expected = model(unseen)
     overflows = ", ".join(fw.audit(model, measured).overflows) or "nothing"
     console.print(f"   Overflowing: {overflows}. The forecast in float16 is off by {error_in_float16()}.")
     plan = fw.rescale(model, measured)
     console.print(f"   After {len(plan)} changes by powers of two, it is off by {error_in_float16()}.")
-    if not torch.equal(model(unseen), before):
+    if not torch.equal(model(unseen), expected):
         _fail("rescaling changed the forecast in float32")
     console.print("   In float32 it keeps every bit.")
 
@@ -110,14 +121,16 @@ def _save(picture: Path, shown: Batch, forecast: Tensor, console: Console) -> No
 
 
 def _table(results: Sequence[Result]) -> Table:
-    caption = "The first three run forward and backward, the others on one sequence."
-    table = Table("", box=box.SIMPLE_HEAD, caption=caption, caption_justify="left")
-    for heading in ("fusewright", "stock", "speed-up", "largest difference"):
+    caption = (
+        "The first three run forward and backward, the others on one sequence. "
+        "These weights are so small that weight norm's time is nearly all Python."
+    )
+    table = Table("", "against", box=box.SIMPLE_HEAD, padding=(0, 1, 0, 0), caption=caption, caption_justify="left")
+    for heading in ("its time", "ours", "speed-up", "difference"):
         table.add_column(heading, justify="right")
-    for name, ours, stock, difference in results:
-        table.add_row(
-            name, f"{1e3 * ours:.3f} ms", f"{1e3 * stock:.3f} ms", f"{stock / ours:.1f}x", f"{difference:.0e}"
-        )
+    for name, ours, peer, theirs, difference in results:
+        times = (f"{1e3 * seconds:.3f} ms" for seconds in (theirs, ours))
+        table.add_row(name, peer, *times, f"{theirs / ours:.1f}x", f"{difference:.0e}")
     return table
 
 

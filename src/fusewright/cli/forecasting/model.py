@@ -24,11 +24,14 @@ class Forecaster(nn.Module):
         self.outline = nn.Parameter(slab.flatten())  # a matrix would count as a weight
 
     def forward(self, readings: Tensor) -> Tensor:
-        """The learnt outline, under the affine map that the GRU forecasts."""
+        return self.resume(readings, None)[0]
+
+    def resume(self, readings: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """The learnt outline under the affine map that the GRU forecasts, and the GRU's next state."""
         features = self.norm(self.embed(readings).transpose(1, 2)).relu().transpose(1, 2)
-        states = self.gru(features)[0]
-        outline, pose = self.outline.view(POINTS, 3), self.pose(states[:, -1]).unflatten(1, (4, 3))
-        return outline + outline @ pose[:, :3] + pose[:, 3:]
+        state = self.gru(features, state)[1]
+        outline, pose = self.outline.view(POINTS, 3), self.pose(state[0]).view(-1, 4, 3)
+        return outline + outline @ pose[:, :3] + pose[:, 3:], state
 
 
 def train(model: nn.Module, scene: Scene, steps: int) -> Iterator[float]:

@@ -22,11 +22,12 @@ _Call = Callable[[], Sequence[Tensor]]
 class Result(NamedTuple):
     name: str
     ours: float  # seconds
-    stock: float
+    peer: str
+    theirs: float
     difference: float  # the largest, over results and gradients, as a share of the largest value beside it
 
 
-def race(name: str, ours: _Call, stock: _Call) -> Result:
+def race(name: str, ours: _Call, stock: _Call, peer: str = "PyTorch") -> Result:
     pairs = zip(ours(), stock(), strict=True)
     difference = torch.stack([(mine - theirs).abs().max() / theirs.abs().max() for mine, theirs in pairs]).max()
     turns: list[tuple[float, float]] = []
@@ -34,7 +35,7 @@ def race(name: str, ours: _Call, stock: _Call) -> Result:
     while len(turns) < 3 or time.perf_counter() < deadline:  # in turns, so that a noisy spell hits both
         turns.append((_seconds(ours), _seconds(stock)))
     mine, theirs = map(statistics.median, zip(*turns, strict=True))
-    return Result(name, mine, theirs, difference.item())
+    return Result(name, mine, peer, theirs, difference.item())
 
 
 def training_races(model: Forecaster, stock: Forecaster, batch: Batch) -> Iterator[Result]:
@@ -48,13 +49,6 @@ def training_races(model: Forecaster, stock: Forecaster, batch: Batch) -> Iterat
     yield race("weight norm", *_normalised_weights(model, stock))
     features = torch.randn(BATCH, FRAMES, WIDTH)
     yield race("GRU", _trained(fw.accelerate(copy.deepcopy(stock.gru)), features), _trained(stock.gru, features))
-
-
-def lstm_race() -> Result:
-    """The forecaster has none, since each kind of layer has kernels to compile for every dtype."""
-    stock, sequence = nn.LSTM(WIDTH, 2 * WIDTH), torch.randn(100, 1, WIDTH)
-    ours = fw.accelerate(copy.deepcopy(stock))
-    return race("LSTM", lambda: ours(sequence)[:1], lambda: stock(sequence)[:1])
 
 
 def _normalised_weights(model: Forecaster, stock: Forecaster) -> tuple[_Call, _Call]:
