@@ -41,9 +41,8 @@ def train(model: nn.Module, scene: Scene, steps: int) -> Iterator[float]:
     for _ in range(steps):
         readings, _, future = scene.draw(BATCH)
         optimiser.zero_grad()
-        with fw.cached_weights(model):
-            loss = fw.chamfer_distance(model(readings), future)
-            loss.backward()
+        loss = fw.chamfer_distance(model(readings), future)
+        loss.backward()
         optimiser.step()
         schedule.step()
         yield loss.item()

@@ -52,7 +52,7 @@ def training_races(model: Forecaster, stock: Forecaster, batch: Batch) -> Iterat
 
 
 def _normalised_weights(model: Forecaster, stock: Forecaster) -> tuple[_Call, _Call]:
-    """All of the model's, under `cached_weights` and under torch's parametrisation."""
+    """All of the model's, wrapped by us and by torch's parametrisation."""
     names = [name.removesuffix("_v") for name, _ in model.named_parameters() if name.endswith("_v")]
     ours, theirs = fw.apply_weight_norm(copy.deepcopy(stock)), copy.deepcopy(stock)
     their_factors: list[Tensor] = []
@@ -67,11 +67,7 @@ def _normalised_weights(model: Forecaster, stock: Forecaster) -> tuple[_Call, _C
         weights = read(wrapped)
         return [*weights, *torch.autograd.grad(weights, factors, incoming)]
 
-    def cached() -> list[Tensor]:
-        with fw.cached_weights(ours):
-            return with_gradients(ours, our_factors)
-
-    return cached, lambda: with_gradients(theirs, their_factors)
+    return lambda: with_gradients(ours, our_factors), lambda: with_gradients(theirs, their_factors)
 
 
 def _trained(layer: nn.Module, features: Tensor) -> _Call:
