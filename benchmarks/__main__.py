@@ -35,5 +35,3 @@ if unknown := set(options.families) - set(FAMILIES):
     parser.error(f"no family is called {', '.join(sorted(unknown))}")
 if failed := [family for family in options.families or FAMILIES if not run(family, *["--write"] * options.write)]:
     sys.exit(f"These failed: {', '.join(failed)}")
-if options.write and not run("chart"):
-    sys.exit("The chart could not be drawn.")

@@ -14,6 +14,8 @@ from pathlib import Path
 
 import torch
 
+from benchmarks import chart
+
 THREADS = (1, 2)
 
 _DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -153,7 +155,8 @@ def ratio(speedup):
 def main(*tables):
     """Print each table. A table is a function that yields its header and then its rows.
 
-    With `--write` it also replaces the text between `<!-- its_name -->` and `<!-- end -->` in the docs.
+    With `--write` it also replaces the text between `<!-- its_name -->` and `<!-- end -->` in the docs, and redraws
+    the chart.
     """
     by_name = {table.__name__: table for table in tables}
     parser = argparse.ArgumentParser()
@@ -176,6 +179,7 @@ def main(*tables):
             continue
         if options.write:
             _publish(name, "\n".join(lines))
+            chart.redraw()
     if unfinished:
         raise SystemExit("\n".join(unfinished))
 

@@ -1,10 +1,11 @@
-"""The code in the README, the docs and `examples/` runs, and the links lead somewhere."""
+"""The code in the README, the docs and `examples/` runs, and the links and paths lead somewhere."""
 
 import re
 import runpy
 
 import pytest
 
+from benchmarks import chart
 from tests.release.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -38,6 +39,22 @@ def test_the_links_and_tables_on_a_page(page):
         assert target.exists()
         assert not anchor or anchor in anchors_in(target)
     assert not re.findall(r"<!-- (\w+) -->\n<!-- end -->", text), "the benchmark has not filled these tables"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_the_paths_that_a_page_names(page):
+    text, package = page.read_text(encoding="utf-8"), ROOT / "src" / "fusewright"
+    homes = [ROOT, package, package / "compiler", package / "points"]  # that family stands for them all
+    if "architecture" in name_of(page):
+        paths = re.findall(r"(?<![\w./-])(?:\w+/)*\w+(?:/|\.py)(?![\w/])", re.sub(r"\]\(.*?\)", "", text))
+    else:  # the other pages also name other projects' files
+        ours = "|".join(folder.name for home in homes[:2] for folder in home.iterdir() if folder.is_dir())
+        paths = re.findall(rf"`((?:{ours})/[\w./]*)`", text)
+    assert not [path for path in paths if not any((home / path).exists() for home in homes)]
+
+
+def test_the_chart_shows_the_tables():
+    assert chart.CHART.read_text(encoding="utf-8") == chart.drawing(), "run: python -m benchmarks.chart"
 
 
 @pytest.mark.parametrize("script", [script for script in EXAMPLES if "torchrun" not in script.name], ids=name_of)
