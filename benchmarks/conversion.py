@@ -185,6 +185,9 @@ def written_onnx():
 
 def _store(kind, width, path):
     model = _decoder("qwen2", layers=8 if width > 64 else 2, width=width, vocabulary=16 * width)
+    mlp = model.model.layers[1].mlp  # a channel of one sign, so that no token needs more digits than float16 has
+    mlp.up_proj.weight.copy_(1e3 * mlp.gate_proj.weight)
+    mlp.down_proj.weight[5].abs_()
     if kind == "ONNX":
         ids = torch.ones(2, 5, dtype=torch.int64)
         model.config.use_cache = False

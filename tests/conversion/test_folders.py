@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fusewright.conversion import folders, streaming
+from fusewright.conversion import folders, shards, streaming
 from tests.conversion.support import command, contents, refused
 from tests.precision.models import (
     enlarge,
@@ -151,6 +151,24 @@ def test_a_model_that_fits_is_only_cast(tmp_path):
     model = small_decoder("llama")
     assert "Scaled nothing" in command("rescale", saved(model, tmp_path), "-o", tmp_path / "out").stdout
     torch.testing.assert_close(loaded(model, tmp_path / "out").state_dict(), model.half().state_dict(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("family", "largest_shard"), [("llama", 10**5), ("mixtral", 10**9)])
+def test_the_files_are_those_that_the_library_would_save(family, largest_shard, tmp_path, monkeypatch):
+    """A loader merges Mixtral's experts, and a file has them apart."""
+    monkeypatch.setattr(shards, "_LARGEST_SHARD", largest_shard)
+    model = small_decoder(family, **{"num_local_experts": 2} if family == "mixtral" else {})
+    command("rescale", saved(model, tmp_path), "-o", ours := tmp_path / "ours")
+    model.half().save_pretrained(theirs := tmp_path / "theirs", max_shard_size=largest_shard)
+    assert contents(ours).keys() == contents(theirs).keys()
+    assert contents(ours)["config.json"] == contents(theirs)["config.json"]
+    load_file = require("safetensors.torch").load_file
+    found, expected = (
+        {key: x for file in folder.glob("*.safetensors") for key, x in load_file(file).items()}
+        for folder in (ours, theirs)
+    )
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+    torch.testing.assert_close(type(model).from_pretrained(ours).state_dict(), model.state_dict(), atol=0, rtol=0)
 
 
 def test_a_model_with_no_repair(tmp_path):

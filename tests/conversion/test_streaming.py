@@ -8,9 +8,11 @@ from torch import nn
 from torch.nn import functional
 
 from fusewright.conversion import streaming
+from fusewright.conversion.pages import Pages
 from fusewright.precision.changes import Change, scale_tensor
 from fusewright.precision.replicas import Stored
 
+NO_FILES = Pages()
 USES = {
     "linear": lambda w: functional.linear(torch.ones(3, w.shape[1], dtype=w.dtype), w, w[:, 0]),
     "product": lambda w: torch.ones(3, len(w), dtype=w.dtype) @ w,
@@ -27,7 +29,7 @@ USES = {
 def test_any_use_of_a_weight(use, rows, columns, axis, block):
     weight = nn.Parameter(torch.randint(-8, 8, (rows, columns)).bfloat16(), requires_grad=False)
     before, changes = weight.clone(), [Change("tensor", "w", -2, axis, () if axis is None else ((1, 2),))]
-    with pytest.MonkeyPatch.context() as patch, (stream := streaming.Stream()):
+    with pytest.MonkeyPatch.context() as patch, (stream := streaming.Stream(NO_FILES)):
         patch.setattr(streaming, "_SMALL", 0), patch.setattr(streaming, "_BLOCK", block)
         found = USES[use](stream.stand_in(Stored(["w"], [weight]), changes, torch.float32))
     assert torch.equal(found, USES[use](scale_tensor(weight.float(), changes)))

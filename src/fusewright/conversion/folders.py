@@ -1,5 +1,6 @@
 """A transformers or diffusers folder. Its repair must be all in the weights and the config."""
 
+import contextlib
 import gc
 import inspect
 import sys
@@ -12,14 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.conversion import hub
+from fusewright.conversion.pages import Pages
 from fusewright.conversion.samples import Feed, Samples, find_tokenizer, given_samples, text_samples
 from fusewright.conversion.scoring import Outputs, Reference, thinned
 from fusewright.conversion.sources import Progress, Repair, Request
-from fusewright.conversion.streaming import Conversion, Stream
+from fusewright.conversion.streaming import Stream
 from fusewright.precision import saving, search
 from fusewright.precision.changes import Change, by_tensor, change_modules, owner
 from fusewright.precision.checking import outputs_of
 from fusewright.precision.graph import Graph
+from fusewright.precision.ranges import Range
 from fusewright.precision.replicas import Batch, Stored, replicate, stored_tensors
 from fusewright.precision.search import Attempt
 from fusewright.precision.solver import Solver
@@ -39,6 +42,7 @@ class Folder:
     @cached_property
     def _model(self) -> Any:
         model, self._unused = hub.load(self.path)
+        self._pages = Pages(model.parameters())
         model.register_forward_hook(_without_hidden_states)
         return model
 
@@ -70,19 +74,11 @@ class Folder:
         return samples
 
     def run(self, feeds: Sequence[Feed], dtype: torch.dtype, changes: Sequence[Change] = ()) -> Outputs:
-        stream, grouped = Stream(), _by_weight(changes)
-
-        def convert(stored: Stored) -> Tensor:
-            own = torch.float32 if stored.name in self._wide_buffers else dtype
-            return stream.stand_in(stored, grouped.get(stored.name, ()), own)
-
-        replica = replicate(self._model, convert)
-        change_modules(replica, [change for change in changes if change.kind == "eps"])
-        with stream:
+        with self._replica(dtype, changes) as replica:
             return [self._running(lambda batch: thinned(outputs_of(replica, batch.copied(dtype))), f) for f in feeds]
 
     def trace(self, feeds: Sequence[Feed]) -> Graph:
-        tracer = _StreamedTracer(self._model, self._wide_buffers)
+        tracer = _StreamedTracer(self._model, self._wide_buffers, self._pages)
         for feed in feeds:
             self._running(tracer.trace, feed)
         self._unreached = [
@@ -126,25 +122,33 @@ class Folder:
         return Repair(best._replace(changes=changes), self._notes(feeds, reference, best.changes, changes))
 
     def write(self, repair: Repair, path: Path) -> None:
-        """The model is spent afterwards, and is loaded again if it is needed."""
-        model, changes = self._model, repair.attempt.changes
-        del self._model
-        if moved := [change for change in changes if change.kind == "eps"]:
-            sources = saving.eps_sources(model) or {}
-            change_modules(model, moved)
-            saving.set_config(model, {sources[each.name]: getattr(*owner(model, each.name)) for each in moved})
-        grouped = _by_weight(changes)
-        for stored in stored_tensors(model):
-            values = _narrowed(stored, grouped.get(stored.name, ()))
-            for alias in stored.aliases:
-                alias.data = values
-        hub.save(model, self.path, path)
+        changes = repair.attempt.changes
+        moved = [change.name for change in changes if change.kind == "eps"]
+        sources = (moved and saving.eps_sources(self._model)) or {}
+        with self._replica(torch.float16, changes) as replica:
+            saving.set_config(replica, {sources[name]: getattr(*owner(replica, name)) for name in moved})
+            hub.save(replica, self.path, path)
 
     def run_written(self, path: Path, feeds: Sequence[Feed]) -> Outputs:
-        gc.collect()  # the spent model and its copies
+        del self._model, self._pages  # a loader may have copied weights. It is loaded again if it is needed.
+        gc.collect()
         outputs = Folder(path, self._progress).run(feeds, torch.float16)
         gc.collect()
         return outputs
+
+    @contextlib.contextmanager
+    def _replica(self, dtype: torch.dtype, changes: Sequence[Change] = ()) -> Iterator[Any]:
+        """The model after the changes and a cast. The loaded one never runs, since a pass may write to a weight."""
+        model, stream, grouped = self._model, Stream(self._pages), _by_weight(changes)
+
+        def convert(stored: Stored) -> Tensor:
+            own = torch.float32 if stored.name in self._wide_buffers else dtype
+            return stream.stand_in(stored, grouped.get(stored.name, ()), own)
+
+        replica = replicate(model, convert)
+        change_modules(replica, [change for change in changes if change.kind == "eps"])
+        with stream:
+            yield replica
 
     @cached_property
     def _wide_buffers(self) -> set[str]:
@@ -192,13 +196,12 @@ class Folder:
         return sum(each.exponent for each in changes if getattr(*owner(self._model, each.name)) is table)
 
     def _answer(self, feed: Feed) -> Tensor:
-        model = self._model
-
         def generate(batch: Batch) -> Tensor:
-            inputs = {name: x for name, x in batch.copied(model.dtype).kwargs.items() if name != "use_cache"}
-            return model.generate(**inputs, max_new_tokens=_ANSWER_TOKENS, do_sample=False, num_beams=1)
+            inputs = {name: x for name, x in batch.copied(torch.float32).kwargs.items() if name != "use_cache"}
+            return replica.generate(**inputs, max_new_tokens=_ANSWER_TOKENS, do_sample=False, num_beams=1)
 
-        return self._running(generate, feed)
+        with self._replica(torch.float32) as replica:
+            return self._running(generate, feed)
 
     def _running(self, function: Callable[[Batch], Any], feed: Feed) -> Any:
         """Without a cache. A model that fills its own agrees with itself, at whatever scale."""
@@ -213,8 +216,8 @@ class Folder:
 
 
 class _StreamedTracer(Tracer):
-    def __init__(self, model: nn.Module, wide: set[str]) -> None:
-        self._stream, self._wide = Stream(), wide
+    def __init__(self, model: nn.Module, wide: set[str], pages: Pages) -> None:
+        self._stream, self._wide, self._pages = Stream(pages), wide, pages
         super().__init__(model, torch.float16, gains=True)
         for name in _HALVES:
             if callable(method := getattr(self.model, name, None)) and not isinstance(method, nn.Module):
@@ -229,6 +232,11 @@ class _StreamedTracer(Tracer):
 
     def _copy(self, stored: Stored, narrow: bool) -> Tensor:
         return self._stream.stand_in(stored, (), STAND_IN if narrow else torch.float32)
+
+    def _range(self, tensor: Tensor) -> Range:
+        found = super()._range(tensor)
+        self._pages.release(tensor)
+        return found
 
     def _public(self, name: str, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.keep_scale((args, kwargs), name, "takes it from its caller")
@@ -248,20 +256,6 @@ def _without_hidden_states(model: nn.Module, args: Any, output: Any) -> Any:
 
 def _by_weight(changes: Sequence[Change]) -> dict[str, list[Change]]:
     return by_tensor(changes) | {change.name: [change] for change in changes if change.kind == "gain"}
-
-
-def _narrowed(stored: Stored, changes: Sequence[Change]) -> Tensor:
-    """In the memory that it has, which is a private mapping. New memory would come on top of the whole checkpoint."""
-    tensor, conversion = stored.tensor.detach(), Conversion(stored.tensor, changes, torch.float16)
-    if stored.entangled or not tensor.is_contiguous() or not tensor.numel():
-        return conversion.rows()
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    memory = tensor.untyped_storage()[start : start + 2 * tensor.numel()]
-    flat, done = torch.empty(0, dtype=torch.float16).set_(memory), 0
-    for block in conversion.blocks():  # each is read before anything at or beyond it is written
-        flat[done : done + len(block)] = block
-        done += len(block)
-    return flat.view(tensor.shape)
 
 
 def _some(names: Sequence[str]) -> str:

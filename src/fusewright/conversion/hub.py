@@ -1,4 +1,4 @@
-"""Finding and loading a transformers or diffusers folder. No code from the folder ever runs."""
+"""Finding, loading and saving a transformers or diffusers folder. No code from the folder ever runs."""
 
 import importlib
 import json
@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 from torch import nn
+
+from fusewright.conversion.shards import write_shards
 
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.txt", "*.codes", "LICENSE*", "NOTICE*")
 _COMPANION_FOLDERS = ("[0-9]_*", "additional_chat_templates")  # the first are sentence-transformers' pooling and heads
@@ -62,11 +64,8 @@ def load(folder: Path) -> tuple[Any, list[str]]:
 
 def save(model: Any, source: Path, folder: Path) -> None:
     """With the tokenizer and the like, byte for byte."""
-    if "force_upcast" in model.config:  # with it, a pipeline would run an autoencoder in float32
-        model.register_to_config(force_upcast=False)
-    if (source / "generation_config.json").is_file() and hasattr(model, "generation_config"):
-        model.generation_config = type(model.generation_config)()  # saving refuses settings that loading accepts
-    model.save_pretrained(folder)
+    folder.mkdir()
+    (_save_diffusers if hasattr(model, "save_config") else _save_transformers)(model, source, folder)
     for file in (file for pattern in _COMPANIONS for file in source.glob(pattern)):
         if file.is_file() and file.name != "config.json" and ".index." not in file.name:
             shutil.copyfile(file, folder / file.name)
@@ -118,6 +117,28 @@ def _load_transformers(package: Any, folder: Path, settings: dict[str, Any]) -> 
         experts_implementation=None,
         output_loading_info=True,
     )
+
+
+def _save_transformers(model: Any, source: Path, folder: Path) -> None:
+    """The weights have the names and the layout that `save_pretrained` gives them, which other runtimes read too."""
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    if (source / "generation_config.json").is_file() and hasattr(model, "generation_config"):
+        model.generation_config = type(model.generation_config)()  # saving refuses settings that loading accepts
+    for part in model.modules():
+        if hasattr(part, "save_pretrained"):  # a tower has a config of its own
+            part.config.dtype = torch.float16
+    model.save_pretrained(folder, state_dict={})
+    state = remove_tied_weights_from_state_dict(model.state_dict(), model)
+    write_shards(revert_weight_conversion(model, state), folder, "model")
+
+
+def _save_diffusers(model: Any, source: Path, folder: Path) -> None:
+    if "force_upcast" in model.config:  # with it, a pipeline would run an autoencoder in float32
+        model.register_to_config(force_upcast=False)
+    model.save_config(folder)
+    write_shards(model.state_dict(), folder, "diffusion_pytorch_model")
 
 
 def _load_diffusers(package: Any, folder: Path, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

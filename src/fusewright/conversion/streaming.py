@@ -1,7 +1,7 @@
 """Running a model in another dtype, or with scaled weights, without a second copy of them.
 
 A large weight is stood in for by memory that is never touched, and so never resident. Each operator gets just the rows
-that it reads, converted at that moment.
+that it reads, converted at that moment, and the file's pages are then given back.
 """
 
 import mmap
@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fusewright.conversion.pages import Pages
 from fusewright.core.internals import TorchDispatchMode, schema_of
 from fusewright.precision.changes import Change, scale_tensor
 from fusewright.precision.gains import folded
-from fusewright.precision.memory import covers_storage
 from fusewright.precision.replicas import Stored, extent
 from fusewright.precision.tracer import is_mere_view
 
@@ -28,9 +28,10 @@ class Conversion(NamedTuple):
     tensor: Tensor
     changes: Sequence[Change]
     dtype: torch.dtype
+    pages: Pages
 
     def rows(self, index: Any = ...) -> Tensor:
-        part = self.tensor.detach()[index]
+        part = source = self.tensor.detach()[index]
         if self.changes and (gain := self.changes[0]).original is not None:
             part = folded(part, gain.original, gain.exponent)
         elif self.changes:
@@ -39,31 +40,27 @@ class Conversion(NamedTuple):
             factors = torch.ones(shape, dtype=torch.promote_types(part.dtype, torch.float32))
             scale_tensor(factors, self.changes)
             part = part.to(factors.dtype) * factors.expand(self.tensor.shape)[index]
-        return part.to(self.dtype, copy=not self.changes)
+        part = part.to(self.dtype, copy=not self.changes)
+        self.pages.release(source if isinstance(index, slice) else self.tensor)
+        return part
 
     def blocks(self) -> Iterator[Tensor]:
         """All its elements, in order."""
-        if not self.tensor.ndim:
-            yield self.rows().flatten()
-            return
-        step = _rows_in_a_block(self.tensor)
-        for start in range(0, len(self.tensor), step):
-            yield self.rows(slice(start, start + step)).flatten()
+        return (self.rows(index).flatten() for index in blocks_of(self.tensor))
 
 
 class Stream(TorchDispatchMode):
-    """While it is entered, the tensors from `stand_in` have their values."""
+    """While it is entered, the tensors from `stand_in` have their values. Their sources are only read."""
 
-    def __init__(self) -> None:
+    def __init__(self, pages: Pages) -> None:
         super().__init__()
+        self._pages = pages
         self._conversions: dict[torch.UntypedStorage, Conversion] = {}
 
     def stand_in(self, stored: Stored, changes: Sequence[Change], dtype: torch.dtype) -> Tensor:
-        tensor, conversion = stored.tensor, Conversion(stored.tensor, changes, dtype)
+        tensor, conversion = stored.tensor, Conversion(stored.tensor, changes, dtype, self._pages)
         if tensor.numel() < _SMALL or not isinstance(tensor, nn.Parameter):  # a pass may update a buffer
             return conversion.rows()
-        if not changes and dtype == tensor.dtype and covers_storage(tensor) and not stored.entangled:
-            return tensor.detach()
         # The allocator would hand out memory that is resident already, and then touch more for others.
         blank = torch.frombuffer(mmap.mmap(-1, tensor.numel() * dtype.itemsize), dtype=dtype).view(tensor.shape)
         self._conversions[blank.untyped_storage()] = conversion
@@ -92,9 +89,8 @@ class Stream(TorchDispatchMode):
         if any(each.dtype != weight.dtype for each in args):
             return func(*map(self._filled, args), **kwargs)  # for torch's own error
         *bias, x = (self._filled(each).to(wide) for each in args[:-1])
-        result, step = args[-2].new_empty(len(x), weight.shape[1]), _rows_in_a_block(weight.T)
-        for start in range(0, weight.shape[1], step):
-            columns = slice(start, start + step)
+        result = args[-2].new_empty(len(x), weight.shape[1])
+        for columns in blocks_of(weight.T):
             terms = [term.expand(result.shape)[:, columns] for term in bias]
             result[:, columns] = func(*terms, x, self._filled(weight[:, columns]).to(wide), **kwargs)
         return result
@@ -114,5 +110,13 @@ class Stream(TorchDispatchMode):
         return rows.as_strided(item.shape, item.stride(), offset)
 
 
-def _rows_in_a_block(tensor: Tensor) -> int:
-    return max(_BLOCK * len(tensor) // max(tensor.numel(), 1), 1)
+def blocks_of(tensor: Tensor) -> list[Any]:
+    """Indices that cut it along its first axis."""
+    if not tensor.ndim:
+        return [...]
+    step = max(_BLOCK * len(tensor) // max(tensor.numel(), 1), 1)
+    return [slice(start, start + step) for start in range(0, len(tensor), step)]
+
+
+def as_bytes(tensor: Tensor) -> bytes:
+    return tensor.flatten().view(torch.uint8).numpy().tobytes()

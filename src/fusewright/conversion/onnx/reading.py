@@ -13,6 +13,7 @@ from fusewright.compiler.frontends.onnx import OPERATORS, structure
 from fusewright.compiler.frontends.onnx.loading import Tensors, parse
 from fusewright.compiler.frontends.onnx.structure import Node, Variable
 from fusewright.compiler.frontends.onnx.walk import FAULTS, in_context
+from fusewright.conversion.pages import Pages
 
 GRAPH, INITIALIZER, RAW_DATA = 7, 5, 9  # protobuf's field numbers
 LARGE = 1 << 12  # bytes
@@ -32,6 +33,7 @@ class File:
             self.body = structure.resolve(self.proto.graph, self.tensors)
         except FAULTS as error:
             raise in_context(f"can't read {path}", error) from error
+        self.pages = Pages(self.tensors.mapped)
         self.dtypes: dict[Variable, torch.dtype] = {}  # of what nodes compute, once it has run
         self.public = {*self.body.outputs, *(each for node in self.body.nodes for each in captured_by(node))}
         self._bypass_aliases()
@@ -48,7 +50,8 @@ class File:
         if not self.path.stat().st_size:
             return b""
         try:
-            return _outline(self.tensors.mapping(self.path.resolve()), 0, self.path.stat().st_size, _ROUTES, self.path)
+            with self.path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                return _outline(data, 0, len(data), _ROUTES, self.path)
         except (IndexError, KeyError):
             raise ValueError("it is damaged, or is not an ONNX file") from None
 
@@ -77,22 +80,20 @@ class _MappedTensors(Tensors):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self._mappings: dict[Path, mmap.mmap] = {}
+        self.mapped: list[Tensor] = []
 
-    def mapping(self, path: Path) -> mmap.mmap:
+    def _mapping(self, path: Path) -> mmap.mmap:
         if path not in self._mappings:
             with path.open("rb") as file:
                 self._mappings[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
         return self._mappings[path]
 
-    def release(self) -> None:
-        """Give back the pages that were read. Nothing writes to them, so they come again from the file."""
-        for mapping in self._mappings.values() if hasattr(mmap, "MADV_DONTNEED") else ():
-            mapping.madvise(mmap.MADV_DONTNEED)
-
     def _load(self, path: Path, offset: int, size: int, dtype: torch.dtype) -> Tensor:
         if size < LARGE or not dtype.is_floating_point:
             return super()._load(path, offset, size, dtype)
-        return torch.frombuffer(self.mapping(path), dtype=dtype, count=size // dtype.itemsize, offset=offset)
+        tensor = torch.frombuffer(self._mapping(path), dtype=dtype, count=size // dtype.itemsize, offset=offset)
+        self.mapped.append(tensor)
+        return tensor
 
 
 class _Field(NamedTuple):

@@ -13,8 +13,9 @@ from torch import Tensor
 from fusewright.compiler.frontends.onnx.structure import Body, Node, Variable
 from fusewright.compiler.frontends.onnx.walk import FAULTS, Scope, Walk, in_context
 from fusewright.compiler.graph.interpreter import Interpreter
-from fusewright.conversion.onnx.reading import LARGE, File, captured_by
+from fusewright.conversion.onnx.reading import File, captured_by
 from fusewright.conversion.samples import Feed
+from fusewright.conversion.streaming import Conversion, blocks_of
 from fusewright.core.internals import dispatch_modes_disabled
 
 # The floating-point inputs that say how an operator works, and are not what it works on.
@@ -45,8 +46,8 @@ class Runner:
                     values[variable] = result
                     self.file.dtypes.setdefault(variable, result.dtype)
                 for variable in node.reads():
-                    if variable.data is not None and variable.data.nbytes >= LARGE:
-                        self.file.tensors.release()
+                    if variable.data is not None:
+                        self.file.pages.release(variable.data)
                     if self._last_reader[variable] is node and variable not in body.outputs:
                         values.pop(variable, None)
         return [read(variable) for variable in body.outputs]
@@ -109,8 +110,12 @@ class CastRunner(Runner):
         """Converters clip constants."""
         if tensor.dtype != torch.float32:
             return tensor
-        rounded = tensor.to(self._dtype)
-        return (rounded.nan_to_num_(torch.nan) if is_constant else rounded).float()
+        if not is_constant:
+            return tensor.to(self._dtype).float()
+        rounded, conversion = torch.empty_like(tensor), Conversion(tensor, (), self._dtype, self.file.pages)
+        for index in blocks_of(tensor):
+            rounded[index] = conversion.rows(index).nan_to_num_(torch.nan)
+        return rounded
 
 
 def is_half(tensor: Tensor | None) -> bool:

@@ -15,7 +15,7 @@ from fusewright.compiler.frontends.onnx.loading import DTYPES, all_nodes
 from fusewright.compiler.frontends.onnx.structure import Node, Variable, declared_inputs
 from fusewright.conversion.onnx.reading import GRAPH, INITIALIZER, LARGE, RAW_DATA, File, captured_by, delimiter
 from fusewright.conversion.onnx.running import SETTINGS
-from fusewright.conversion.streaming import Conversion
+from fusewright.conversion.streaming import Conversion, as_bytes
 from fusewright.precision.changes import Change, by_tensor
 from fusewright.precision.ranges import MASK
 
@@ -54,7 +54,7 @@ def write(
         output=source.output,
     )
     _embed_nested_tensors(file, outline)
-    _save(file, model, outline, graph.constants, path)
+    _save(model, outline, graph.constants, path)
 
 
 class _Narrowing:
@@ -114,10 +114,8 @@ class _Narrowing:
         key = variable, dtype, mask, *((change.exponent, change.axis, change.ranges) for change in changes)
         if key not in self._kept:
             name = self._kept[key] = self._fresh(variable.name) if variable.name in self.constants else variable.name
-            self.constants[name] = (
-                Conversion(variable.data, changes, variable.data.dtype if dtype != _HALF else _HALF),
-                mask,
-            )
+            stored = _HALF if dtype == _HALF else variable.data.dtype
+            self.constants[name] = Conversion(variable.data, changes, stored, self._file.pages), mask
         return self._kept[key]
 
     def _set_attributes(self, node: Node, proto: NodeProto, dtype: torch.dtype) -> None:
@@ -128,7 +126,7 @@ class _Narrowing:
             if node.operator == "Cast":
                 settings["to"] = TensorProto.FLOAT16
             elif node.operator == "ConstantOfShape":
-                value = Conversion(node.attributes.get("value", torch.zeros(1)), (), _HALF)
+                value = Conversion(node.attributes.get("value", torch.zeros(1)), (), _HALF, self._file.pages)
                 settings["value"] = onnx.numpy_helper.from_array(next(_blocks(value, _MASK)).numpy())
         kept = [attribute for attribute in proto.attribute if attribute.name not in settings]
         del proto.attribute[:]
@@ -158,27 +156,20 @@ def _blocks(conversion: Conversion, mask: float) -> Iterator[Tensor]:
         yield half
 
 
-def _bytes(tensor: Tensor) -> bytes:
-    return tensor.contiguous().view(torch.uint8).numpy().tobytes()
-
-
 def _embed_nested_tensors(file: File, graph: GraphProto) -> None:
     """Those in attributes and subgraphs may lie in the source's external data."""
     for attribute in (attribute for node in all_nodes(graph.node) for attribute in node.attribute):
         for proto in (attribute.t, *attribute.g.initializer):
             if proto.data_location == TensorProto.EXTERNAL:
-                proto.raw_data, proto.data_location = _bytes(file.tensors.read(proto).flatten()), TensorProto.DEFAULT
+                proto.raw_data, proto.data_location = as_bytes(file.tensors.read(proto)), TensorProto.DEFAULT
                 del proto.external_data[:]
 
 
-def _save(
-    file: File, model: ModelProto, graph: GraphProto, constants: Mapping[str, tuple[Conversion, float]], path: Path
-) -> None:
+def _save(model: ModelProto, graph: GraphProto, constants: Mapping[str, tuple[Conversion, float]], path: Path) -> None:
     """Each tensor goes to the disk as it is converted, so the lengths that protobuf puts first are worked out ahead."""
 
     def pour(name: str, stream: BinaryIO) -> None:
-        stream.writelines(map(_bytes, _blocks(*constants[name])))
-        file.tensors.release()
+        stream.writelines(map(as_bytes, _blocks(*constants[name])))
 
     def heading(name: str) -> bytes:
         head = protos[name].SerializeToString() + delimiter(RAW_DATA, sizes[name])
