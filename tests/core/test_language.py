@@ -188,3 +188,17 @@ def test_threads_do_each_item_once(tasks, items):
     mark(marks, workers, tasks)
     assert (marks == 1).all()
     assert set(workers.tolist()) <= set(range(tasks))
+
+
+@Kernel
+def on_one_lane(values, keys):
+    vector = k.load(values, 0, 1)
+    k.store(values, 1, k.where(vector > 2, k.fma(vector, vector, k.full(values, 1, 1)), 0))
+    keys[0] = k.min_lanes(k.leading_bits(vector) & -2 | k.lane_numbers(1))
+
+
+def test_a_vector_may_have_one_lane():
+    values, keys = torch.tensor([3.0, 0.0], dtype=torch.float64), torch.zeros(1, dtype=torch.int32)
+    on_one_lane(values, keys)
+    assert values.tolist() == [3, 10]
+    assert keys.item() == values.view(torch.int64)[0].item() >> 32

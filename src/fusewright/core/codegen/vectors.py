@@ -11,19 +11,19 @@ from numba import types
 from fusewright.core import language
 from fusewright.core.codegen.rules import ConstType, Meaning, Type, VectorType, constant, rule, scalar_of, shuffle
 from fusewright.core.staging.llvm import I1, I32, I64, Value, llvm_intrinsic, mangled
-from fusewright.core.staging.values import Staged
+from fusewright.core.staging.values import Staged, llvm_type
 from fusewright.core.target import TARGET
 
 _SCALARS = (types.Number, ConstType)
 _BINARY = [(VectorType, VectorType), *((VectorType, s) for s in _SCALARS), *((s, VectorType) for s in _SCALARS)]
 
 
-def _staged(context: Any, builder: ir.IRBuilder, value: Value, kind: Type, vector: VectorType) -> Staged:
-    dtype = getattr(torch, vector.scalar.name)
+def _as_vector(context: Any, builder: ir.IRBuilder, value: Value, kind: Type, vector: VectorType) -> Value:
     if isinstance(kind, VectorType):
-        return Staged(builder, value, dtype, vector.lanes)
+        return value
     scalar = context.cast(builder, context.cast(builder, value, kind, scalar_of(kind)), scalar_of(kind), vector.scalar)
-    return Staged(builder, scalar, dtype).spread(vector.lanes)
+    first = builder.insert_element(context.get_value_type(vector)(ir.Undefined), scalar, I32(0))
+    return shuffle(builder, first, first, [0] * vector.lanes)
 
 
 def _lanewise(compute: Callable[..., Staged], result: Callable[[Any], Type] = lambda vector: vector) -> Any:
@@ -36,8 +36,11 @@ def _lanewise(compute: Callable[..., Staged], result: Callable[[Any], Type] = la
         (vector,) = vectors
 
         def emit(context: Any, builder: ir.IRBuilder, *values: Value) -> Value:
-            pairs = zip(values, operands, strict=True)
-            return compute(*(_staged(context, builder, value, kind, vector) for value, kind in pairs)).value
+            dtype, lanes = getattr(torch, vector.scalar.name), vector.lanes
+            whole = (_as_vector(context, builder, *pair, vector) for pair in zip(values, operands, strict=True))
+            # A staged value of one lane is a scalar, hence the casts.
+            staged = (Staged(builder, builder.bitcast(x, llvm_type(dtype, lanes)), dtype, lanes) for x in whole)
+            return builder.bitcast(compute(*staged).value, context.get_value_type(result(vector)))
 
         return result(vector), emit
 
@@ -78,7 +81,7 @@ def _where(mask: VectorType, a: Type, b: Type) -> Meaning:
     vector = a if isinstance(a, VectorType) else b
 
     def emit(context: Any, builder: ir.IRBuilder, chosen: Value, x: Value, y: Value) -> Value:
-        return builder.select(chosen, *(_staged(context, builder, *side, vector).value for side in ((x, a), (y, b))))
+        return builder.select(chosen, *(_as_vector(context, builder, *side, vector) for side in ((x, a), (y, b))))
 
     return vector, emit
 
@@ -86,7 +89,7 @@ def _where(mask: VectorType, a: Type, b: Type) -> Meaning:
 @rule(language.full)
 def _full(like: Type, value: Type, lanes: Type) -> Meaning:
     vector = VectorType(scalar_of(like), constant(lanes))
-    return vector, lambda context, builder, _, scalar, __: _staged(context, builder, scalar, value, vector).value
+    return vector, lambda context, builder, _, scalar, __: _as_vector(context, builder, scalar, value, vector)
 
 
 @rule(language.lane_numbers)
