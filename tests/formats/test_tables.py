@@ -159,6 +159,13 @@ def test_wrong_options(save, name, options, error, cause):
         read_points(save(name, FILES[name]), **options)
 
 
+def test_colours_before_a_normalised_cloud_are_told_from_voxels_before_normals(write):
+    with pytest.raises(ValueError, match="or colours"):
+        read_points(write(np.c_[COLOURS, CLOUD / 5]))
+    normals = (CLOUD / np.linalg.norm(CLOUD, axis=1, keepdims=True)).round(2)
+    assert np.array_equal(read_points(write(np.c_[COLOURS // 8, normals])), COLOURS // 8)
+
+
 @pytest.mark.parametrize("leading", ["colours", "a time", "the index of two columns"])
 def test_other_columns_in_front_are_not_taken_for_axes(leading, tmp_path):
     random = np.random.default_rng(0)

@@ -13,6 +13,8 @@ ASK_FOR_COLUMNS = "Give the positions of x, y and z as `columns`, counting from 
 _ORDERED_ROWS = 10
 # Seconds since 1970 are beyond this, and map coordinates in metres or feet are not.
 _EPOCH_TIMES = 1e9
+# A normal that is written with one decimal has a length this near to 1.
+_NORMAL_ROUNDING = 0.1
 
 
 def is_transposed(rows: int, columns: int) -> bool:
@@ -53,7 +55,10 @@ def _are_colours(columns: Array) -> bool:
 
 def _are_positions(columns: Array) -> bool:
     """Fractions, and not those of normals or of colours."""
-    return not any(map(is_whole, columns.T)) and bool((np.abs(columns) > 1).any())
+    lengths = np.linalg.norm(columns.clip(-1, 1), axis=1)
+    may_be_normals = not ((lengths > 0) & (np.abs(lengths - 1) > _NORMAL_ROUNDING)).any()
+    is_neither = (np.abs(columns) > 1).any() or ((columns < 0).any() and not may_be_normals)
+    return not any(map(is_whole, columns.T)) and bool(is_neither)
 
 
 def _rises(values: Array) -> bool:
