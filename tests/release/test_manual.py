@@ -48,7 +48,7 @@ def test_the_paths_that_a_page_names(page):
     if "architecture" in name_of(page):
         paths = re.findall(r"(?<![\w./-])(?:\w+/)*\w+(?:/|\.py)(?![\w/])", re.sub(r"\]\(.*?\)", "", text))
     else:  # the other pages also name other projects' files
-        ours = "|".join(folder.name for home in homes[:2] for folder in home.iterdir() if folder.is_dir())
+        ours = "benchmarks|docs|examples|requirements|src|tests|" + "|".join(part.name for part in package.iterdir())
         paths = re.findall(rf"`((?:{ours})/[\w./]*)`", text)
     assert not [path for path in paths if not any((home / path).exists() for home in homes)]
 
