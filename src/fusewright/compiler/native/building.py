@@ -19,6 +19,7 @@ from fusewright.compiler.native.memory import plan_memory
 from fusewright.compiler.native.padding import pad_rows
 from fusewright.compiler.native.program import Program
 from fusewright.compiler.native.weights import Weights
+from fusewright.compiler.native.winograd import share_multiplications
 from fusewright.core import cache, machine_code
 from fusewright.core.fingerprints import fingerprint, module_fingerprint
 from fusewright.core.staging.functions import Module
@@ -43,6 +44,7 @@ def to_program(graph: Graph) -> Program:
     remove_copies(program)
     pad_rows(program)
     divide_loops(program)
+    share_multiplications(program)
     return program
 
 

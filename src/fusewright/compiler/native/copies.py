@@ -91,7 +91,7 @@ class _Coalescer:
         if not isinstance(nest, Nest) or nest.displacement or nest.target.buffer is not source.buffer:
             return False
         own = replace(nest.target, buffer=target.buffer, offset=nest.target.offset + target.offset)
-        if nest.summand and any(view.buffer is target.buffer for view in nest.summand.views()):
+        if any(view.buffer is target.buffer for term in nest.terms()[1:] for view in term.views()):
             return False
         uses = [part for part in nest.body.parts() if part.view and part.view.buffer is target.buffer]
         return all(part.view == own and part.operation == "read" for part in uses)

@@ -1,13 +1,20 @@
 """Moves an elementwise loop into the reduction or product before it, where the totals are still in registers."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
+from fusewright.compiler.native.pooling import pooled
 from fusewright.compiler.native.program import Nest, Program, Statement, all_blocks, buffers_of, walk
 from fusewright.compiler.native.terms import Term
 from fusewright.compiler.native.views import Buffer, Role, View, picked
 
 
 def fuse_epilogues(program: Program) -> None:
+    _fuse(program, _fused, of_reductions=False)
+    _fuse(program, pooled, of_reductions=True)
+
+
+def _fuse(program: Program, join: Callable[[Nest, Nest], Nest | None], of_reductions: bool) -> None:
     users: defaultdict[Buffer, int] = defaultdict(int)
     for statement in walk(program.body):
         for buffer in buffers_of(statement.reads() + statement.writes()):
@@ -18,8 +25,8 @@ def fuse_epilogues(program: Program) -> None:
         for position, nest in enumerate(block):
             if not isinstance(nest, Nest) or nest.displacement:
                 continue
-            for buffer in () if nest.summand else buffers_of(nest.reads()):
-                if buffer in waiting and (fused := _fused(waiting[buffer], nest)):
+            for buffer in buffers_of(nest.reads()) if bool(nest.summand) == of_reductions else ():
+                if buffer in waiting and (fused := join(waiting[buffer], nest)):
                     moved.add(waiting[buffer])
                     block[position] = nest = fused
                     break

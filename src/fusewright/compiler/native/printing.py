@@ -59,6 +59,10 @@ class _Printer:
         if nest.displacement:
             return f"{line}, displaced by {self._term(nest.displacement)}"
         kind = "product" if nest.is_product else nest.function
+        if nest.pooling:
+            line += f", where total = {nest.pooling.function} of {self._term(nest.pooling.term)}"
+        if nest.winograd:
+            kind = "Winograd product"
         return f"{line}, where total = {kind} of {self._term(nest.summand)}" if nest.summand else line
 
     def _term(self, term: Term) -> str:

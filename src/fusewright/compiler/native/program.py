@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.compiler.graph.nodes import Node, Value
 from fusewright.compiler.graph.sizes import Expression, Shape, Size, minimum, symbol
+from fusewright.compiler.native.schedules import Pairing, Scratch
 from fusewright.compiler.native.terms import Term
 from fusewright.compiler.native.views import Buffer, View
 from fusewright.core.kernel import Kernel
@@ -31,6 +32,26 @@ class Statement:
         """Not in its blocks."""
 
 
+class Pooling(NamedTuple):
+    """A second reduction, after a product's: the `function` of `term` along the last `axes` before the columns.
+
+    In the term, `total` is the product's. In the nest's body it is this one's.
+    """
+
+    function: str
+    term: Term
+    axes: int
+
+
+class Winograd(NamedTuple):
+    """How a product's rows share their multiplications."""
+
+    pairings: tuple[Pairing, ...]
+    cost: float  # of a cell, in rows of a direct product
+    layout: Scratch
+    scratch: View
+
+
 @dataclass(eq=False)
 class Nest(Statement):
     """`target[i] = body(i)`, where the body may use a `total`: the `function` of `summand(i, k)` over `k` in `depth`.
@@ -45,12 +66,16 @@ class Nest(Statement):
     depth: Shape = ()
     is_product: bool = False
     displacement: Term | None = None  # a scatter's: added to each place in the target, in the order of `i`
+    pooling: Pooling | None = None
+    winograd: Winograd | None = None
 
     def terms(self) -> list[Term]:
-        return [term for term in (self.body, self.summand, self.displacement) if term]
+        pooled = self.pooling.term if self.pooling else None
+        return [term for term in (self.body, self.summand, self.displacement, pooled) if term]
 
     def reads(self) -> list[View]:
-        return [view for term in self.terms() for view in term.views() if view.buffer]
+        scratch = [self.winograd.scratch] if self.winograd else []
+        return [view for term in self.terms() for view in term.views() if view.buffer] + scratch
 
     def writes(self) -> list[View]:
         return [self.target]
@@ -58,6 +83,7 @@ class Nest(Statement):
     def change_views(self, change: Change) -> None:
         self.target, self.body = change(self.target), self.body.through(change)
         self.summand, self.displacement = (term and term.through(change) for term in (self.summand, self.displacement))
+        self.pooling = self.pooling and self.pooling._replace(term=self.pooling.term.through(change))
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 """Chooses each nest's loops: their order, its axis of vectors or shape of tiles, and its weights' layout."""
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,19 +11,22 @@ import torch
 from fusewright.compiler.graph import sizes
 from fusewright.compiler.graph.elementwise import OF_FLOATS
 from fusewright.compiler.graph.sizes import Size, estimate
-from fusewright.compiler.native import views
+from fusewright.compiler.native import views, winograd
 from fusewright.compiler.native.program import Nest
 from fusewright.compiler.native.schedules import (
     FETCHING_ROWS,
     TICKS_PER_CYCLE,
     Access,
+    Cells,
     Expression,
     Extent,
     Instruction,
+    Pairing,
     Parameter,
     Schedule,
     Tiles,
     Vectors,
+    Windows,
 )
 from fusewright.compiler.native.terms import Term
 from fusewright.compiler.native.views import Buffer, View
@@ -35,6 +39,7 @@ _CYCLES_PER_FUNCTION = 8  # a vector of exp, tanh and the like
 _CYCLES_ACROSS_LANES = 8
 _WIDE = 4  # registers of running totals, to cover the latency of adding to each
 _BLOCK_TILES = range(4, 33)  # fewer don't repay fetching a panel, and more would only unbalance the threads
+_POOLED_TILES = 16  # in a block whose totals all wait on the stack
 
 
 class Call(NamedTuple):
@@ -50,14 +55,15 @@ class Scheduler:
 
     def schedule(self, original: Nest) -> Call:
         nest = _padded_to_depth(original)
-        loops, cycles = self._tile(nest) if nest.is_product else self._vectorise(nest)
+        loops, cycles, transformed = self._tile(nest) if nest.is_product else (*self._vectorise(nest), None)
         counts, grain = list(nest.target.shape), max(1, int(_CYCLES_PER_THREAD / cycles))
         if isinstance(loops, Tiles):
             rows = slice(loops.batch_axes, -1 - len(nest.depth))
             counts[rows] = [sizes.maximum(sizes.product(counts[rows]), FETCHING_ROWS)]
         steps = sizes.product(counts)
         is_small = isinstance(steps, int) and steps < 2 * grain
-        schedule, pointers, parameters = _abstracted(nest, loops, None if is_small or nest.displacement else grain)
+        is_alone = is_small or nest.displacement
+        schedule, pointers, parameters = _abstracted(nest, loops, None if is_alone else grain, transformed)
         return Call(schedule, pointers, parameters, steps * max(1, round(cycles * TICKS_PER_CYCLE)))
 
     def _vectorise(self, nest: Nest) -> tuple[Vectors, float]:
@@ -84,6 +90,9 @@ class Scheduler:
 
     def _lay_out(self, nest: Nest, order: list[int]) -> None:
         nest.body = nest.body.rebuilt(lambda part: self._laid_out(part, order))
+        if nest.pooling:
+            term = nest.pooling.term.rebuilt(lambda part: self._laid_out(part, order))
+            nest.pooling = nest.pooling._replace(term=term)
         if nest.summand and not nest.is_product:
             nest.summand = nest.summand.rebuilt(lambda part: self._laid_out(part, order))
 
@@ -99,26 +108,35 @@ class Scheduler:
             self._layouts[key] = views.of_tensor(data.permute(order).contiguous().permute(restored))
         return replace(term, view=replace(self._layouts[key], shape=view.shape))
 
-    def _tile(self, nest: Nest) -> tuple[Tiles, float]:
+    def _tile(self, nest: Nest) -> tuple[Tiles, float, View | None]:
+        """The last result is the weights that the nest's `winograd` needs."""
         assert nest.summand
         rank, shape = len(nest.target.shape) - len(nest.depth), nest.target.shape
         left, right = _factors(nest)
-        outer = _by_stride(left, range(rank - 1))
+        window = list(range(rank - 1 - (nest.pooling.axes if nest.pooling else 0), rank - 1))
+        outer = _by_stride(left, range(rank - 1 - len(window)))
         batch, rows = ([axis for axis in outer if (right.strides[axis] == 0) == is_row] for is_row in (False, True))
         inner, weight = _by_stride(left, range(rank, len(shape))), right.tensor()
-        count, columns = sizes.product(views.picked(shape, rows)), shape[rank - 1]
+        count, columns = sizes.product(views.picked(shape, rows + window)), shape[rank - 1]
         dtype, depth = nest.summand.dtype, estimate(sizes.product(nest.depth))
         packed_width = right.buffer.panel_width if right.buffer else 0
         registers = packed_width // TARGET.lanes(dtype) or tile_registers(count, columns, TARGET.lanes(dtype))
         width = registers * TARGET.lanes(dtype)
         panel_stride: Size = width * sizes.product(nest.depth) if packed_width else width
+        transformed = None
 
         if weight is not None:
-            order = [*batch, *rows, *inner, rank - 1]
+            order = [*batch, *rows, *window, *inner, rank - 1]
             key = right.buffer, right.offset, weight.shape, right.strides, *order, width
+            whole = weight.permute(order).expand(*[-1] * (len(order) - 1), estimate(columns))
             if key not in self._layouts:
-                whole = weight.permute(order).expand(*[-1] * (len(order) - 1), estimate(columns))
                 self._layouts[key] = views.of_tensor(in_panels(whole, len(inner), width).contiguous())
+            if nest.winograd:
+                taps = tuple(order.index(pairing.taps) for pairing in nest.winograd.pairings)
+                if (key, taps) not in self._layouts:
+                    factors = in_panels(winograd.transformed(whole, taps), 1, width)
+                    self._layouts[key, taps] = views.of_tensor(factors.contiguous())
+                transformed = self._layouts[key, taps]
             packed = self._layouts[key]
             strides = list(packed.strides)
             panel_stride = strides.pop(rank - 1)
@@ -126,15 +144,30 @@ class Scheduler:
             nest.summand = replace(
                 nest.summand, operands=(nest.summand.operands[0], replace(nest.summand.operands[1], view=right))
             )
-        self._lay_out(nest, [*batch, *rows, *range(rank - 1, len(shape))])
-        batch_axes = _merge(nest, [batch, rows, [rank - 1]], inner)[0]
+        self._lay_out(nest, [*batch, *rows, *window, *range(rank - 1, len(shape))])
+        if nest.winograd:
+            batch_axes, order = 0, [axis for axis in (*rows, *window, rank - 1, *inner) if shape[axis] != 1]
+            nest.change_views(lambda view: view.permuted(order))
+            nest.depth = views.picked(shape, (axis for axis in order if axis >= rank))
+            pairings = (Pairing(order.index(a), order.index(b), step) for a, b, step in nest.winograd.pairings)
+            nest.winograd = nest.winograd._replace(pairings=tuple(pairings))
+        else:
+            batch_axes = _merge(nest, [batch, rows, *([axis] for axis in window), [rank - 1]], inner)[0]
 
         height = tile_rows(registers, dtype)
         fitting = TARGET.l2_bytes // 4 // (depth * dtype.itemsize * height)
-        block_rows = height * min(max(fitting, _BLOCK_TILES[0]), _BLOCK_TILES[-1])
+        tiles, in_window = (
+            min(max(fitting, _BLOCK_TILES[0]), _BLOCK_TILES[-1]),
+            math.prod(map(estimate, views.picked(shape, window))),
+        )
+        if nest.winograd:
+            block_rows = (nest.winograd.layout.cells << nest.winograd.layout.rank) // in_window
+        else:
+            block_rows = height * (max(min(tiles, _POOLED_TILES) // in_window, 1) if window else tiles)
         itemsize = dtype.itemsize * bool(packed_width) if weight is None else weight.itemsize
         prefetches = depth * estimate(columns) * itemsize > TARGET.l2_bytes // 2
-        return Tiles(batch_axes, registers, block_rows, panel_stride, prefetches), 1 / (2 * TARGET.lanes(dtype))  # type: ignore[arg-type]
+        loops = Tiles(batch_axes, registers, block_rows, panel_stride, prefetches)  # type: ignore[arg-type]
+        return loops, 1 / (2 * TARGET.lanes(dtype)), transformed
 
 
 def tile_registers(rows: Size, columns: Size, lanes: int) -> int:
@@ -161,7 +194,8 @@ def _padded_to_depth(nest: Nest) -> Nest:
     def padded(view: View) -> View:
         return replace(view, shape=view.shape + nest.depth, strides=view.strides + (0,) * len(nest.depth))
 
-    return replace(nest, target=padded(nest.target), body=nest.body.through(padded))
+    pooling = nest.pooling and nest.pooling._replace(term=nest.pooling.term.through(padded))
+    return replace(nest, target=padded(nest.target), body=nest.body.through(padded), pooling=pooling)
 
 
 def _by_stride(view: View, axes: Sequence[int]) -> list[int]:
@@ -213,7 +247,9 @@ def _cycles(nest: Nest, axis: int, lanes: int) -> float:
     return (of_term(nest.summand) + 0.5) / used + (after + _CYCLES_ACROSS_LANES if is_across else after / used) / depth
 
 
-def _abstracted(nest: Nest, loops: Vectors | Tiles, grain: int | None) -> tuple[Schedule, list[Any], list[Size]]:
+def _abstracted(
+    nest: Nest, loops: Vectors | Tiles, grain: int | None, transformed: View | None
+) -> tuple[Schedule, list[Any], list[Size]]:
     pointers: dict[tuple[Buffer, Size], int] = {}
     parameters: dict[Size, int] = {}
 
@@ -249,6 +285,12 @@ def _abstracted(nest: Nest, loops: Vectors | Tiles, grain: int | None) -> tuple[
     shape = tuple(map(extent, nest.target.shape))
     if isinstance(loops, Tiles):
         loops = loops._replace(panel_stride=extent(loops.panel_stride))  # type: ignore[arg-type]
+    windows = cells = None
+    if nest.pooling:
+        windows = Windows(nest.pooling.function, expression(nest.pooling.term), nest.pooling.axes)
+    if nest.winograd and transformed:
+        pairings, cost, layout, scratch = nest.winograd
+        cells = Cells(pairings, cost, layout, access(scratch), access(transformed))
     dtypes: tuple[torch.dtype, ...] = tuple(buffer.dtype for buffer, _ in pointers)
     schedule = Schedule(
         dtypes,
@@ -262,5 +304,7 @@ def _abstracted(nest: Nest, loops: Vectors | Tiles, grain: int | None) -> tuple[
         displacement,
         loops,
         grain,
+        windows,
+        cells,
     )
     return schedule, list(pointers), list(parameters)

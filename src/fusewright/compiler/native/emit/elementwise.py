@@ -75,3 +75,7 @@ def apply(code: Code, function: str, x: Staged, *others: Staged) -> Staged:
     if x.dtype == torch.float32 and function in ("sin", "cos"):
         return elementary.sine(code, x, is_cosine=function == "cos")
     return x.from_c_library(function, *others)
+
+
+def combine(code: Code, reduction: str, a: Staged, b: Staged) -> Staged:
+    return apply(code, {"sum": "add", "prod": "mul"}.get(reduction, reduction), a, b)

@@ -12,7 +12,6 @@ from fusewright.compiler.native.schedules import Vectors
 from fusewright.core.staging.functions import Variable
 from fusewright.core.staging.values import Index, Staged, choose, dot, larger, smaller
 
-_COMBINE = {"sum": "add", "prod": "mul", "min": "min", "max": "max"}
 _LONGEST_CHAIN = 128  # additions to one running total; a longer sum goes in stages, so that its rounding stays small
 _MOST_UNROLLED = 48  # instructions, of a small window's reduction
 _SHARES_PER_TASK = 4  # an axis with fewer would divide unevenly
@@ -131,4 +130,4 @@ class _Reduction:
         return self._code.variable(self._code.constant(identity_of(self._function, self._dtype), self._dtype, lanes))
 
     def _combine(self, a: Staged, b: Staged) -> Staged:
-        return elementwise.apply(self._code, _COMBINE[self._function], a, b)
+        return elementwise.combine(self._code, self._function, a, b)

@@ -5,6 +5,7 @@ import functools
 from fusewright.compiler.native.emit.loops import emit_loops
 from fusewright.compiler.native.emit.operands import Operands
 from fusewright.compiler.native.emit.products import Product, Tile, emit_tile
+from fusewright.compiler.native.emit.winograd import WinogradProduct
 from fusewright.compiler.native.schedules import FETCHING_ROWS, Schedule, Tiles
 from fusewright.core.staging.functions import Module, Parameter
 from fusewright.core.staging.values import Index, larger, smaller
@@ -28,12 +29,17 @@ class Nests:
     def emit(self, module: Module) -> None:
         tiles: dict[Tile, str] = {}
 
+        def name_of(tile: Tile) -> str:
+            return tiles.setdefault(tile, f"tile_{len(tiles)}")
+
         def body(operands: Operands, task: Index, tasks: Index) -> None:
             loops = operands.schedule.loops
-            if isinstance(loops, Tiles):
-                Product(operands, loops, lambda tile: tiles.setdefault(tile, f"tile_{len(tiles)}")).emit(task, tasks)
-            else:
+            if not isinstance(loops, Tiles):
                 emit_loops(operands, loops, task, tasks)
+            elif cells := operands.schedule.cells:
+                WinogradProduct(operands, loops, name_of, cells).emit(task, tasks)
+            else:
+                Product(operands, loops, name_of).emit(task, tasks)
 
         for schedule, name in self.names.items():
             parameters: list[Parameter] = [*schedule.pointers, *[int] * schedule.parameters]

@@ -1,0 +1,99 @@
+"""Finds the products that slide a window over their rows, and lets those that gain share their multiplications.
+
+A *pair* is two rows that are one tap apart, and a *cell* is a pair along each of one or two axes. The arithmetic is in
+`minimal_filtering.py`, and its code in `emit/winograd.py`.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from fusewright.compiler.graph import sizes
+from fusewright.compiler.graph.sizes import estimate
+from fusewright.compiler.native import minimal_filtering, views
+from fusewright.compiler.native.program import THREADS, Loop, Nest, Program, Winograd, walk
+from fusewright.compiler.native.schedules import FEWEST_CELLS, Pairing, Scratch, pairs_in
+from fusewright.compiler.native.views import Buffer, Role, View
+from fusewright.core.target import TARGET
+from fusewright.linalg.tile import PANEL, tile_rows
+
+_MOST_FACTORS = 49  # of a cell, as for 5 × 5. Their code is unrolled.
+_CYCLES_PER_FACTOR = 1.5  # to make a vector of them
+_CYCLES_PER_SUM = 3  # to store a vector of them, and to read it again
+_MARGIN = 1.2  # a smaller gain on paper is none
+# The weights are kept in both forms. So beyond a small layer, each new one must save this many multiplications.
+_SMALL_BYTES, _LEAST_REUSE = 1 << 20, 32
+_BLOCK_TILES = range(6, 9)  # fewer don't repay fetching a panel, and more only push the factors out of the cache
+
+
+def share_multiplications(program: Program) -> None:
+    loops = (statement for statement in walk(program.body) if isinstance(statement, Loop) and statement.division)
+    divided = {nest for loop in loops for nest in loop.body}  # their threads would meet in the scratch memory
+    for nest in walk(program.body):
+        if isinstance(nest, Nest) and nest.is_product and nest.summand and nest not in divided:
+            left, right = (factor.view for factor in nest.summand.operands)
+            assert left
+            assert right
+            nest.winograd = _plan(nest, left, right)
+
+
+def _plan(nest: Nest, left: View, right: View) -> Winograd | None:
+    weight, last = right.tensor(), len(nest.target.shape) - 1
+    if weight is None or weight.dtype != torch.float32 or weight.shape[:last].numel() > 1:
+        return None
+    if sizes.symbols_in(left.shape[last:]) or 1 not in left.strides[last + 1 :]:
+        return None
+    window = range(last - (nest.pooling.axes if nest.pooling else 0), last)
+    single = list(_pairings(left, weight, window))
+    double = ((a, b) for a, b in itertools.combinations(single, 2) if a.rows != b.rows and a.taps != b.taps)
+    rows, columns = math.prod(map(estimate, left.shape[:last])), estimate(left.shape[last])
+    depth, plans = math.prod(sizes.fixed(nest.depth)), []
+    for pairings in (*zip(single), *double):
+        taps = [estimate(left.shape[pairing.taps]) for pairing in pairings]
+        counts = minimal_filtering.factor_counts(taps)
+        factors, cells = sum(counts) * depth // math.prod(taps), rows
+        for axis, _, dilation in pairings:
+            cells = cells // max(length := estimate(left.shape[axis]), 1) * estimate(pairs_in(length, dilation))
+        cycles = factors * (columns / 2 + _CYCLES_PER_FACTOR) + len(counts) * columns * _CYCLES_PER_SUM
+        cost = _MARGIN * cycles / (depth * columns / 2)
+        repays_memory = weight.nbytes <= _SMALL_BYTES or rows * depth - cells * factors >= _LEAST_REUSE * factors
+        if sum(counts) <= _MOST_FACTORS and FEWEST_CELLS <= cells < rows / cost and repays_memory:
+            plans.append((cells * cost, pairings, cost, factors))
+    if not plans:
+        return None
+    _, pairings, cost, factors = min(plans)
+    height = tile_rows(2)
+    fitting = TARGET.l2_bytes // 4 // (factors * weight.itemsize * height)
+    in_window = math.prod(sizes.fixed(views.picked(left.shape, window)))
+    per_patch = in_window >> sum(pairing.rows in window for pairing in pairings)
+    patches = max(1, height * min(max(fitting, _BLOCK_TILES[0]), _BLOCK_TILES[-1]) // per_patch)
+    layout = Scratch(patches * per_patch, len(pairings), factors, PANEL * TARGET.lanes(weight.dtype), in_window)
+    scratch = Buffer(Role.WORKING, weight.dtype, THREADS * layout.size)
+    return Winograd(pairings, cost, layout, views.dense(scratch, ()))
+
+
+def _pairings(left: View, weight: Tensor, window: range) -> Iterator[Pairing]:
+    """`window` has the axes that a pooling runs along. A pair lies inside such a window, or in two whole ones."""
+    for rows, taps in itertools.product(range(window.stop), range(window.stop + 1, len(left.shape))):
+        step, unit, count = left.strides[taps], left.strides[rows], estimate(left.shape[taps])
+        dilation = step // unit if unit != 0 else 0
+        if step == 1 or not 3 <= count <= _MOST_FACTORS or type(dilation) is not int or dilation < 1:
+            continue
+        fits_window = rows not in window or (dilation == 1 and left.shape[rows] % 2 == 0)
+        # A mask's zeros hide an input altogether. Here it would cancel only to within rounding.
+        if dilation * unit == step and fits_window and weight.shape[taps] == count and not _is_masked(weight):
+            yield Pairing(rows, taps, dilation)
+
+
+def _is_masked(weight: Tensor) -> bool:
+    """Whether a quarter of it is zeros, as in a causal window."""
+    return 4 * int(weight.count_nonzero()) <= 3 * weight.numel()
+
+
+def transformed(weight: Tensor, taps: Sequence[int]) -> Tensor:
+    """From `(*depth, columns)` to `(factors, columns)`. `taps` are the axes that are paired."""
+    first = weight.movedim(tuple(taps), tuple(range(len(taps))))
+    return torch.stack(minimal_filtering.weight_factors(first.__getitem__, first.shape[: len(taps)])).flatten(0, -2)
