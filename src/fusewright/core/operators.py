@@ -28,7 +28,7 @@ from fusewright.core.internals import direct_apply, dispatch_mode_count, dual_le
 from fusewright.core.plans import Plan, Plans
 from fusewright.core.registration import Registration
 
-__all__ = ["Gradients", "Operator", "Results", "Saved", "Unplanned"]
+__all__ = ["Gradients", "Node", "Operator", "Results", "Saved", "Unplanned"]
 
 
 class Unplanned(NamedTuple):
@@ -106,7 +106,7 @@ class Operator:
         with torch.no_grad():
             results = self._gpu.forward(*arguments, *self.schema.flag(any(flags)))
         if any(flags):
-            self._record(*_Node(self, arguments, flags).recording(tensors, results))
+            self._record(*Node(self, arguments, flags).recording(tensors, results))
         return results
 
     def forward(self, *arguments: Any) -> Results:
@@ -119,10 +119,6 @@ class Operator:
                 report_slow_path(self.name, reason)  # a program that was traced elsewhere
                 return self.reference(*arguments[: len(self.schema.names)])
             return self._gpu.forward(*arguments)
-
-    def saved(self, arguments: Sequence[Any], outputs: Results, grads: Results, wanted: Sequence[bool]) -> Saved:
-        """`wanted` has an entry for each tensor among the arguments."""
-        return self.schema.saved(arguments, outputs, grads, wanted)
 
     def gradients(self, saved: Saved) -> list[Any]:
         """The backward pass, by whichever way suits it: a gradient or None for each wanted tensor, in order."""
@@ -142,7 +138,7 @@ class Operator:
         flags = [plan.needs_gradient(tensor) for tensor in tensors]
         results = tuple(self._forward(plan, *arguments, *self.schema.flag(any(flags))))
         if any(flags):
-            plan.call(self._record, *_Node(self, arguments, flags).recording(tensors, results), detached=False)
+            plan.call(self._record, *Node(self, arguments, flags).recording(tensors, results), detached=False)
         return results
 
     def _plan_backward(self, plan: Plan, saved: Saved) -> list[Any]:
@@ -172,19 +168,23 @@ class Operator:
         create_graph, flags = torch.is_grad_enabled(), saved.flags()
         with torch.enable_grad():
             # An alias of its own keeps apart arguments that are, or come from, one tensor.
-            tensors = [t.view_as(t) if wanted else t for t, wanted in zip(tensors_in(saved.inputs), flags, strict=True)]
+            tensors = [
+                (t.view_as(t) if t.requires_grad else t.detach().requires_grad_()) if wanted else t
+                for t, wanted in zip(tensors_in(saved.inputs), flags, strict=True)
+            ]
             results = self.reference(*filled(saved.inputs, tensors))
         used = [grad is not None and result.requires_grad for result, grad in zip(results, saved.grads, strict=False)]
         outputs, grads, inputs = those(results, used), those(saved.grads, used), those(tensors, flags)
         return list(torch.autograd.grad(outputs, inputs, grads, create_graph=create_graph, allow_unused=True))
 
 
-class _Node:
+class Node:
     """What the autograd nodes of all calls with one plan share: the settings, and the plans of their backward pass."""
 
-    def __init__(self, operator: Operator, arguments: Sequence[Any], flags: list[bool]) -> None:
+    def __init__(self, operator: Operator, arguments: Sequence[Any], flags: Sequence[bool]) -> None:
+        """`flags` says, for each tensor among the arguments, whether it needs a gradient."""
         self._operator, self._arguments, self._flags = operator, blanked(arguments), flags
-        self.plans = Plans(self._plan, self._check)
+        self._plans = Plans(self._plan, self._check)
 
     def recording(self, tensors: Sequence[Any], results: Results) -> tuple[Any, ...]:
         """The arguments of the autograd function. Differentiable results aren't saved, so they may change in place."""
@@ -192,16 +192,21 @@ class _Node:
         return (self, differentiable, (*tensors, *outputs)), *those(tensors, self._flags)
 
     def differentiate(self, tensors: Results, grads: Results) -> Results:
+        """None, and then the wanted gradients. `tensors` are those among the arguments, and then the saved results."""
+        is_plain = not (is_dynamo_compiling() or dispatch_mode_count() or dual_level_is_open())
+        if is_plain and (found := self._plans.last((tensors, grads))) is not NotImplemented:
+            return found
         present = tensors_in((tensors, grads))
         if not torch.is_grad_enabled() and are_ordinary(present) and tensors_in(grads) and not self._on_gpu(tensors):
-            return self.plans(tensors, grads)
+            return self._plans(tensors, grads)
         return None, *self._operator.gradients(self._saved(tensors, grads))
 
     def _on_gpu(self, tensors: Results) -> bool:
         return self._operator._gpu is not None and serves(tensors[0])
 
     def _saved(self, tensors: Results, grads: Results) -> Saved:
-        return self._operator.saved(filled(self._arguments, tensors), tensors[len(self._flags) :], grads, self._flags)
+        arguments, outputs = filled(self._arguments, tensors), tensors[len(self._flags) :]
+        return self._operator.schema.saved(arguments, outputs, grads, self._flags)
 
     def _check(self, tensors: Results, grads: Results) -> None:
         self._operator._check_backward(self._saved(tensors, grads))
@@ -213,17 +218,13 @@ class _Node:
 def _autograd_function(name: str) -> Callable[..., Any]:
     """It attaches a node to results that exist already. The tuple hides them from autograd until they are returned."""
 
-    def forward(ctx: Any, recording: tuple[_Node, Results, Results], *inputs: Any) -> Results:
+    def forward(ctx: Any, recording: tuple[Node, Results, Results], *inputs: Any) -> Results:
         ctx.node, results, ctx.to_save = recording  # what `save_for_backward` does, without its Python frame
         ctx.materialize_grads = False
         return results
 
     def backward(ctx: Any, *grads: Any) -> Results:
-        node, tensors = ctx.node, ctx.saved_tensors
-        if is_dynamo_compiling() or dispatch_mode_count() or dual_level_is_open():
-            return node.differentiate(tensors, grads)
-        found = node.plans.last((tensors, grads))
-        return node.differentiate(tensors, grads) if found is NotImplemented else found
+        return ctx.node.differentiate(ctx.saved_tensors, grads)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     return direct_apply(type(name.title().replace("_", ""), (torch.autograd.Function,), methods))

@@ -100,7 +100,7 @@ def _fill_gradients(totals: list[Tensor | None], saved: Saved) -> None:
             for grad, distances, lengths in zip(saved.grads, results[:2], pair[2:], strict=True)
         ]
         flags = [*wanted, *(False for lengths in pair[2:] if lengths is not None)]
-        found = op.chamfer.gradients(op.chamfer.saved((*pair, None, 2), results[2:], tuple(grads), flags))
+        found = op.chamfer.gradients(op.chamfer.schema.saved((*pair, None, 2), results[2:], tuple(grads), flags))
         for side, (total, part) in enumerate(zip(totals, spread(found, wanted), strict=True)):
             if total is None:
                 continue

@@ -4,17 +4,17 @@ import importlib
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusewright.core.arguments import spread
+from fusewright.core.arguments import Blank, spread
 from fusewright.core.dispatch import transformation
 from fusewright.core.dtypes import check_float_tensors, shapes
 from fusewright.core.internals import direct_apply
-from fusewright.core.operators import Gradients, Operator, Results, Saved, Unplanned
+from fusewright.core.operators import Gradients, Node, Operator, Results, Saved, Unplanned
 from fusewright.core.plans import Plan
 from fusewright.reparam import cpu, reference
 
@@ -65,16 +65,20 @@ class FrozenWeightNorms(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        count, wanted = len(grads), ctx.needs_input_grad[1:]
+        copies, wanted = ctx.copies, ctx.needs_input_grad[1:]
         if torch.is_grad_enabled():  # second derivatives must reach the parameters
-            copies = [copy.detach() + (now - now.detach()) for copy, now in zip(ctx.copies, ctx.tensors, strict=True)]
-        else:
-            copies = list(map(Tensor.requires_grad_, ctx.copies))
-        saved = _many.saved((copies[:count], copies[count:], ctx.dims, False), (), grads, wanted)
-        return None, *spread(_many.gradients(saved), wanted)
+            copies = [copy.detach() + (now - now.detach()) for copy, now in zip(copies, ctx.tensors, strict=True)]
+        _, *found = _node(tuple(ctx.dims), wanted).differentiate(copies, grads)
+        return None, *spread(found, wanted)
 
 
 _apply_frozen = direct_apply(FrozenWeightNorms)
+
+
+@lru_cache(maxsize=16)
+def _node(dims: tuple[int | None, ...], wanted: tuple[bool, ...]) -> Node:
+    tensors = [Blank()] * len(dims)
+    return Node(_many, (tensors, tensors, dims, False), wanted)
 
 
 def check(v: Tensor, g: Tensor, dim: int | None) -> None:

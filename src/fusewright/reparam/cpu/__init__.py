@@ -29,12 +29,10 @@ def forward(plan: Plan, calls: Sequence[Call], copies: bool) -> list[Placeholder
     """The weights, each in its `v`'s layout. With `copies`, a copy of each `v` follows, and then one of each `g`."""
     weights = [plan.empty_like(v) for v, _, _ in calls]
     v_copies = _in_one_block(plan, weights) if copies else []
-    work = [
-        _operands(plan, *each, weight, copy)
-        for each, weight, copy in zip(calls, weights, v_copies or repeat(None), strict=False)
-    ]
-    _launch(plan, work)
-    return weights + v_copies + [plan.copy(plan.empty_like(g), g) for _, g, _ in calls if copies]
+    g_copies = [plan.empty_like(g) for _, g, _ in calls if copies]
+    each = zip(calls, weights, v_copies or repeat(None), g_copies or repeat(None), strict=False)
+    _launch(plan, [_operands(plan, *call, weight, v_copy, None, g_copy) for call, weight, v_copy, g_copy in each])
+    return weights + v_copies + g_copies
 
 
 def _in_one_block(plan: Plan, like: list[Placeholder]) -> list[Placeholder]:
@@ -51,8 +49,6 @@ def backward(plan: Plan, calls: Sequence[BackwardCall]) -> list[tuple[Placeholde
         grad_v, grad_g = plan.empty_like(v) if wants_v else None, plan.empty(g.shape, g.dtype)
         gradients.append((grad_v, grad_g))
         work.append(_operands(plan, v, g, dim, grad_v, None, grad, grad_g))
-        if not v.numel():
-            plan.call(Tensor.zero_, grad_g)
     _launch(plan, work)
     return gradients
 
@@ -64,9 +60,11 @@ def _operands(
     dim: int | None,
     result: Placeholder | None,
     copy: Placeholder | None,
-    grad: Placeholder | None = None,
-    grad_g: Placeholder | None = None,
+    grad: Placeholder | None,
+    g_result: Placeholder | None,
 ) -> Operands:
+    if g_result and not v.numel():  # no kernel will run
+        plan.call(Tensor.zero_, g_result) if grad else plan.copy(g_result, g)
     strides, size, count = v.dense_strides(), v.numel(), g.numel()
     inner = strides[dim] if dim is not None and count > 1 else size if size <= _ONE_THREAD_SLICE else 1
 
@@ -76,7 +74,7 @@ def _operands(
         return (tensor if tensor.has_strides(strides) else plan.copy(plan.empty_like(v), tensor)).flat()
 
     large = map(in_memory_order, (v, result, copy, grad))
-    small = plan.contiguous(g).flat(), grad_g.flat() if grad_g else scratch(g.dtype, 0)
+    small = plan.contiguous(g).flat(), g_result.flat() if g_result else scratch(g.dtype, 0)
     return Operands(*large, *small, inner, Const(grad is not None), Const(copy is not None))  # type: ignore[arg-type, call-arg]
 
 

@@ -169,7 +169,7 @@ def _apply_bands(task: int, operands: Operands, panel: _Panel, matrix: _Matrix, 
                         at = top + stripe * matrix.stripe + i
                         if matrix.large:
                             scaling.prefetch(operands, at + _AHEAD, lanes)
-                        scaling.apply(operands, at, lanes, gain, parallel, False)
+                        scaling.apply(operands, at, lanes, gain, parallel, matrix.large > 0)
             else:
                 for start in range(top, size, matrix.stripe):
                     for i in range(0, columns, lanes):
@@ -177,6 +177,7 @@ def _apply_bands(task: int, operands: Operands, panel: _Panel, matrix: _Matrix, 
                         scaling.apply_clipped(
                             operands, start + i, min(columns, size - start) - i, lanes, gain, parallel
                         )
+    fl.finish_streaming()
 
 
 @inline

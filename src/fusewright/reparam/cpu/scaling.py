@@ -20,7 +20,9 @@ GAINS, PARALLELS = range(2)  # the rows of a table of factors
 UNROLLED = 4  # vectors in one turn of a loop
 STRETCH = 4096  # values summed in the arithmetic type before they join a float64 total; this bounds the error
 BAND = 32  # the same for rows, or runs
-UNCACHED_BYTES = TARGET.l3_bytes // 2  # a tensor of this size is gone from the caches before its next reader comes
+UNCACHED_BYTES = (
+    TARGET.l3_bytes // 8
+)  # a training step has four tensors of this size, and other cores use the cache too
 
 _LINE_BITS = 8 * TARGET.cache_line
 _EXPONENT_BITS = 0x7FF << 52
@@ -35,7 +37,7 @@ class Operands(NamedTuple):
     copy: Array  # of v
     grad: Array
     g: Array
-    grad_g: Array
+    g_result: Array  # the gradient of g, or its copy
     inner: int  # a slice lies in runs of this many values
     backward: int  # these two are constants
     copies: int
@@ -83,8 +85,8 @@ def sum_slice(operands: Operands, index: int, zoom: float) -> tuple[float, float
 
 @inline
 def find_factors(operands: Operands, first: int, count: int, sums: Array, factors: Array) -> bool:
-    """From the sums of `count` slices, fill their `factors` and their part of `grad_g`. Says if any is extreme."""
-    g, grad_g = operands.g[first : first + count], operands.grad_g[first : first + count]
+    """From the sums of `count` slices, fill their `factors` and their part of `g_result`. Says if any is extreme."""
+    g, g_result = operands.g[first : first + count], operands.g_result[first : first + count]
     lanes, any_extreme = fl.lanes_in(1, sums), False
     # A redone slice rounds otherwise. Without a gradient few need it, so a power of two in `v` changes no bit.
     trusted = _TRUSTED if operands.backward > 0 else _TRUSTED * _TRUSTED
@@ -94,9 +96,11 @@ def find_factors(operands: Operands, first: int, count: int, sums: Array, factor
         gain = fl.convert(sums, fl.load_clipped(g, i, lanes)) * inverse
         fl.store(factors[GAINS], i, fl.convert(factors, gain))
         extreme = (squares < 1 / trusted) | (squares > trusted) | _does_not_fit(gain, factors)
+        if operands.copies > 0:
+            fl.store_clipped(g_result, i, fl.load_clipped(g, i, lanes))
         if operands.backward > 0:  # only the part of the gradient across `v` changes the weight
             along = fl.load_clipped(sums[DOTS, :count], i, lanes) * inverse
-            fl.store_clipped(grad_g, i, fl.convert(grad_g, along))
+            fl.store_clipped(g_result, i, fl.convert(g_result, along))
             fl.store(factors[PARALLELS], i, fl.convert(factors, -along * inverse))
             extreme |= _does_not_fit(along * inverse, factors)
         fl.store(sums[EXTREME], i, fl.where(extreme, fl.full(sums, 1, lanes), 0))
@@ -162,7 +166,7 @@ def _redo(operands: Operands, index: int, squares: float, dot: float) -> None:
     if 1 / limit < abs(gain * rest) < limit:
         gain, rest = gain * rest, 1.0
     if operands.backward > 0:
-        operands.grad_g[index] = dot * inverse
+        operands.g_result[index] = dot * inverse
     inner, parallel = operands.inner, -dot * inverse * shrunk_inverse
     for run in range(index * inner, operands.result.shape[0], operands.g.shape[0] * inner):
         for i in range(run, run + inner):

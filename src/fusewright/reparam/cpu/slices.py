@@ -46,7 +46,7 @@ def _share_out(task: int, lists: Any, values: int, threads: int, large: int) -> 
         size, slices = lists.v[at].shape[0], lists.g[at].shape[0]
         if start < size and stop > 0:
             first, last = ceil_div(max(0, start), size // slices), ceil_div(min(size, stop), size // slices)
-            arrays = lists.v[at], lists.result[at], lists.copy[at], lists.grad[at], lists.g[at], lists.grad_g[at]
+            arrays = lists.v[at], lists.result[at], lists.copy[at], lists.grad[at], lists.g[at], lists.g_result[at]
             _normalise(Operands(*arrays, lists.inner[at], lists.backward, lists.copies), first, last, large)
         start, stop = start - size, stop - size
     fl.finish_streaming()
