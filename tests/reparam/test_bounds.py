@@ -5,6 +5,8 @@ import torch
 
 import fusewright as fw
 from benchmarks.harness import threads
+from fusewright.core.plans import forget_plans
+from fusewright.reparam.cpu import scaling
 from tests.guarded import SIDES, guarded, guarded_allocations
 
 pytestmark = pytest.mark.kernels
@@ -25,6 +27,15 @@ def shapes():
     ]
 
 
+@pytest.fixture(params=["cached", "streamed"])
+def results(request, monkeypatch):
+    monkeypatch.setattr(scaling, "UNCACHED_BYTES", 0 if request.param == "streamed" else 1 << 40)
+    forget_plans()
+    yield
+    forget_plans()
+
+
+@pytest.mark.usefixtures("results")
 @pytest.mark.parametrize("side", SIDES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 def test_every_tail(dtype, side):
