@@ -184,3 +184,20 @@ def test_scan_along_other_axes_and_backwards():
     model = onnx_model(nodes, {"first": ["k"], "x": ["k", "n"], "z": ["n", "k"]}, ["last", "y"])
     feeds = [{"first": floats(2), "x": floats(2, steps), "z": floats(steps, 2)} for steps in (1, 5)]
     assert not loops_of(assert_as_runtime(model, *feeds))[0].defines
+
+
+def test_a_loop_that_may_stop_multiplies_what_never_changes_once():
+    nodes = [
+        node("MatMul", ["memory", "weight"], ["keys"]),
+        node("Add", ["total", "keys"], ["new_total"]),
+        node("Add", ["memory", "zero"], ["new_memory"]),
+        node("ReduceMax", ["new_total"], ["most"], keepdims=0),
+        node("Less", ["most", "limit"], ["goes_on"]),
+    ]
+    body = subgraph(nodes, COUNTED | {"total": floats(1), "memory": floats(1)}, ["goes_on", "new_total", "new_memory"])
+    constants = {"weight": floats(5, 5), "zero": np.float32([0]), "limit": np.float32(20), "trips": np.int64(50)}
+    loop = node("Loop", ["trips", "true", "x", "x"], ["y", "z"], body=body)
+    model = onnx_model([loop], {"x": [3, 5]}, ["y", "z"], constants | {"true": np.array(True)})
+    assert_as_runtime(model, {"x": floats(3, 5)})
+    before, inside = fw.compile(model).listing("loops").split("for ")
+    assert ("product" in before, "product" in inside) == (True, False)

@@ -9,8 +9,10 @@ from fusewright.compiler.passes.hoisting import hoist_from_scans
 from fusewright.compiler.passes.small_layers import scan_small_layers
 from fusewright.compiler.passes.splitting import split_steps
 from fusewright.compiler.passes.stacks import join_stacks
+from fusewright.compiler.passes.unrolled import join_unrolled_products
 
 PASSES: list[Callable[[Graph], Graph]] = [
+    join_unrolled_products,
     scan_small_layers,
     join_stacks,
     split_steps,

@@ -21,6 +21,7 @@ from fusewright.compiler.graph.nodes import Graph, Node, Value, symbols_used
 from fusewright.compiler.graph.operators import VIEWS
 from fusewright.compiler.graph.sizes import Expression, Size
 from fusewright.compiler.passes.batching import Batcher, can_batch, is_zero, rows_of, summed_rows_of
+from fusewright.compiler.passes.invariants import with_invariants_first
 from fusewright.compiler.passes.rewriting import Copier, rewrite
 
 _STRETCH_ROWS = 256  # fewer would fetch the weights and their gradients too often
@@ -35,13 +36,13 @@ def hoist_from_scans(graph: Graph) -> Graph:
 def _hoisted(g: Builder, scan: Node, first: list[Value]) -> Sequence[Value] | None:
     step, index = scan["step"], scan["index"].text
     if scan.defines or scan["may_stop"] or any(node.defines or node.operator == "opaque" for node in step.walk()):
-        return None
+        return with_invariants_first(g, scan, first)
     if index in sizes.symbols_in(size for node in step.nodes for value in node.outputs for size in value.shape):
-        return None
+        return with_invariants_first(g, scan, first)
     plan = _Plan(scan)
     # Work may move ahead of a check that guards it only if the check moves too, and is sure to have been reached.
     if any(node.operator == "check" and not node.inputs for node in plan.varying_nodes):
-        return None
+        return with_invariants_first(g, scan, first)
     may_refuse = any(node.operator in ("check", "gather", "scatter") or node.graphs for node in plan.fixed_nodes)
     if may_refuse and not g.facts.proves(scan["count"] - 1):
         return None

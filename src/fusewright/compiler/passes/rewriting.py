@@ -6,7 +6,7 @@ from typing import Any
 
 from fusewright.compiler.graph import sizes
 from fusewright.compiler.graph.builder import Builder
-from fusewright.compiler.graph.nodes import Graph, Node, Value, map_attribute
+from fusewright.compiler.graph.nodes import Graph, Node, Type, Value, map_attribute
 from fusewright.compiler.graph.sizes import Expression, Size
 
 # It gets the node, with its graphs rewritten, and its new inputs. It gives values of the outputs' very types, or None.
@@ -47,23 +47,26 @@ class Copier:
     """Copies nodes to where the builder is. `new` has what each value has become, and any other stays itself."""
 
     def __init__(self, g: Builder, new: dict[Value, Value], symbols: Mapping[str, Size] | None = None) -> None:
-        self._g, self.new, self._symbols = g, new, symbols or {}
+        self._g, self.new, self.symbols = g, new, dict(symbols or {})
 
     def __getitem__(self, value: Value) -> Value:
         return self.new.get(value, value)
 
     def copy(self, node: Node) -> tuple[Value, ...]:
-        inputs, types = [self[value] for value in node.inputs], [value.type for value in node.outputs]
+        inputs, types = [self[value] for value in node.inputs], [*map(self._type, node.outputs)]
         attributes = map_attribute(self._attribute, node.attributes)
         results = self._g.add_node(node.operator, inputs, types, attributes, node.defines)
         self.new.update(zip(node.outputs, results, strict=True))
         return results
 
+    def _type(self, value: Value) -> Type:
+        return Type(value.dtype, tuple(sizes.substitute(size, self.symbols) for size in value.shape))
+
     def _attribute(self, leaf: Any) -> Any:
         if not isinstance(leaf, Graph):
-            return sizes.substitute(leaf, self._symbols) if isinstance(leaf, Expression) else leaf
+            return sizes.substitute(leaf, self.symbols) if isinstance(leaf, Expression) else leaf
         with self._g.nested() as inner:
-            self.new.update({value: self._g.input(value.name, *value.type) for value in leaf.inputs})
+            self.new.update({value: self._g.input(value.name, *self._type(value)) for value in leaf.inputs})
             for node in leaf.nodes:
                 self.copy(node)
             inner.outputs = [self[value] for value in leaf.outputs]
