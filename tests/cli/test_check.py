@@ -87,10 +87,10 @@ def test_it_names_the_option_where_it_finds_no_sizes(tmp_path):
 
 
 def test_stages_and_opaque_calls_are_printed(tmp_path):
-    model = onnx_model([node("TopK", ["x", "k"], ["y", "places"])], {"x": [3]}, ["y"], {"k": np.array([2])})
+    model = onnx_model([node("TopK", ["x", "k"], ["y", "places"])], {"x": [50]}, ["y"], {"k": np.array([40])})
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     output = check(tmp_path / "model.onnx", "--stage", "frontend", "--stage", "graph").output
-    assert output.count("graph(x: float32[3]):") == 2
+    assert output.count("graph(x: float32[50]):") == 2
     assert re.search(r"not native code:\n.*sort", output)
 
 

@@ -211,7 +211,7 @@ def test_stft_of_short_and_long_frames(size, calls):
     assert operators_in(graph).count("opaque") == calls
 
 
-@pytest.mark.parametrize("length", [None, 5, 12, 600])
+@pytest.mark.parametrize("length", [None, 5, 12, 600, 601])
 @pytest.mark.parametrize(
     ("parts", "inverse", "onesided"), [(1, 0, 0), (1, 0, 1), (2, 0, 0), (1, 1, 0), (2, 1, 0), (2, 1, 1)]
 )
@@ -222,15 +222,47 @@ def test_dft(length, parts, inverse, onesided):
     signal = x[..., 0] if parts == 1 else x[..., 0] + 1j * x[..., 1]
     y = getattr(np.fft, "i" * inverse + "r" * onesided + "fft")(signal, length, 1)
     expected = np.stack([y.real, y.imag][: 2 - inverse * onesided], -1).astype(np.float32)
-    assert_same((execute if length == 12 else interpret)(graph, {"x": x}), expected)
-    assert operators_in(graph).count("opaque") == (length == 600)
+    assert_same((execute if length == 12 or (length, inverse) == (600, 0) else interpret)(graph, {"x": x}), expected)
+    counts = [*map(operators_in(graph).count, ("opaque", "branch"))]
+    assert counts == {600: [1, 1], 601: [1, 0]}.get(length, [0, 0])
 
 
-@pytest.mark.parametrize(("shape", "k", "calls"), [((2, 6), 1, 0), ((2, 1), 1, 0), ((2, 6), 3, 1)])
-def test_top_k_sorts_only_for_several(shape, k, calls):
+def test_only_many_long_frames_call_torch():
+    for frames in (16, 17):
+        model, feed = single("DFT", {"x": [frames, 1024, 1]}, onesided=1), {"x": floats(frames, 1024, 1) / 32}
+        assert operators_in(assert_as_runtime(model, feed, tolerance=1e-4)).count("opaque") == (frames == 17)
+
+
+@pytest.mark.parametrize(("shape", "k", "calls"), [((2, 6), 1, 0), ((2, 1), 1, 0), ((2, 60), 3, 0), ((2, 60), 33, 1)])
+def test_top_k_sorts_only_for_many(shape, k, calls):
     model = single("TopK", {"x": shape}, {"k": ints(k)}, outputs=2)
     graph = assert_as_runtime(model, {"x": floats(*shape).round()})
     assert operators_in(graph).count("opaque") == calls
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_k_of_any_k_is_in_the_order_of_a_stable_sort(largest):
+    compiled = fw.compile(single("TopK", {"x": ["n", 3], "k": ints(1)}, outputs=2, axis=0, largest=largest))
+    x = torch.tensor([0, 1, 2, np.inf, -np.inf, np.nan])[torch.randint(6, (36, 3))]
+    for length, k in [(36, 0), (36, 5), (30, 30), (36, 35)]:
+        expected = x[:length].sort(dim=0, descending=bool(largest), stable=True)
+        assert_same(compiled(x[:length], torch.tensor([k])), [part[:k] for part in expected], 0)
+    with pytest.raises(ValueError, match="k is not from 0 to 4"):
+        compiled(x[:4], torch.tensor([5]))
+
+
+def test_products_of_an_unrolled_layer_become_one():
+    class Unrolled(nn.Linear):
+        def forward(self, x):
+            state = 0
+            for step in range(5):
+                state = torch.tanh(nn.functional.linear(x[:, step], self.weight, self.bias) + state)
+            return state
+
+    model, x = Unrolled(7, 9), torch.randn(2, 5, 7)
+    compiled = fw.compile(export(model, x, dynamic={"x": [0]}))
+    assert compiled.listing().count("matmul(") == 1
+    assert_same(compiled(x), model(x))
 
 
 def test_sizes_that_are_computed_in_floats_stay_symbolic():
@@ -276,7 +308,7 @@ def test_an_input_of_the_wrong_type_is_refused_at_compile_time():
 @pytest.mark.parametrize(
     ("operator", "inputs", "outputs", "name"),
     [
-        ("TopK", {"x": floats(3), "k": np.array([2])}, 2, "sort"),
+        ("TopK", {"x": floats(50), "k": np.array([40])}, 2, "sort"),
         ("Pow", {"x": np.arange(3), "power": np.arange(3)}, 1, "pow"),
     ],
 )

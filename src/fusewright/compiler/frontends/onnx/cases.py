@@ -73,6 +73,8 @@ class Cases(Builder):
 
         Exporters leave sides that are only valid for other shapes. Such a side becomes a check that no call takes it.
         """
+        if self.knows(condition):
+            return side(self.holds(condition))
         graphs: dict[bool, Graph] = {}
         errors: dict[bool, ValueError] = {}
         for case in (True, False):

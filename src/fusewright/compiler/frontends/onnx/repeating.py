@@ -123,7 +123,7 @@ def _with_first_step_apart(
 
     condition = g.facts.simplified(sizes.minimum(sizes.less(0, count), starts))
     try:
-        steps, *results = side(g.holds(condition)) if g.knows(condition) else g.either(condition, side)
+        steps, *results = g.either(condition, side)
     except RanksDiffer:
         raise Undecided(condition) from None
     return Run(results[: len(states)], results[len(states) :], steps)

@@ -1,6 +1,7 @@
-"""Fourier transforms. A short one is a product with a table of waves, and a long one a call into torch."""
+"""Fourier transforms. Short ones are a product with a table of waves, and a few long ones two. The rest call torch."""
 
 import functools
+import math
 
 import torch
 from torch import Tensor
@@ -14,7 +15,10 @@ from fusewright.compiler.graph.nodes import Value
 from fusewright.compiler.graph.ops import apply
 from fusewright.compiler.graph.sizes import Size
 
-_MOST_DIRECT_FOURIER = 512  # samples in a frame; past that, a fast transform saves more than the call into torch costs
+_MOST_DIRECT_FOURIER = 512  # samples in a frame; past that, two stages save more than they cost
+# Past either of these, torch's fast transform saves more than the call into it costs.
+_LARGEST_FACTORS = 160  # of a frame's length, added up
+_MOST_STAGED_SAMPLES = 1 << 14  # in all the frames
 
 
 @converts("DFT")
@@ -48,11 +52,28 @@ def dft_along(
     return dft(g, signal, length, axis=along, inverse=inverse, onesided=onesided)
 
 
-def _transform(g: Builder, x: Value, bins: Size) -> Value:
+def _transform(g: Cases, x: Value, bins: Size) -> Value:
     """The first bins of `(..., samples, parts)`."""
     *batch, size, parts = x.shape
-    if not isinstance(size, int) or not isinstance(parts, int) or size > _MOST_DIRECT_FOURIER:
-        return ops.narrow(g, ops.opaque(g, "fourier", [x], [(x.dtype, (*batch, size, 2))])[0], -2, 0, bins)
+    if isinstance(size, int) and isinstance(parts, int) and size <= _MOST_DIRECT_FOURIER:
+        return _directly(g, x, bins)
+    factor = _balanced_factor(size) if isinstance(size, int) and isinstance(parts, int) else None
+
+    def side(is_staged: bool) -> list[Value]:
+        if is_staged and factor:
+            return [_in_two_stages(g, x, sizes.estimate(bins), factor, sizes.estimate(size) // factor)]
+        return [ops.narrow(g, ops.opaque(g, "fourier", [x], [(x.dtype, (*batch, size, 2))])[0], -2, 0, bins)]
+
+    return g.either(sizes.less(sizes.product(batch) * size, _MOST_STAGED_SAMPLES + 1) if factor else 0, side)[0]
+
+
+def _balanced_factor(size: int) -> int | None:
+    factors = (n for n in range(2, _LARGEST_FACTORS) if size % n == 0 and n + size // n <= _LARGEST_FACTORS)
+    return min(factors, key=lambda n: abs(n - math.sqrt(size)), default=None)
+
+
+def _directly(g: Builder, x: Value, bins: Size) -> Value:
+    batch, (size, parts) = x.shape[:-2], sizes.fixed(x.shape[-2:])
     real = _wave_table(size, x.dtype)[: 2 * sizes.estimate(bins)].view(-1, 2, size)
     imaginary = torch.stack([-real[:, 1], real[:, 0]], 1)
     table = torch.stack([real, imaginary][:parts], -1).view(-1, size * parts)
@@ -61,7 +82,23 @@ def _transform(g: Builder, x: Value, bins: Size) -> Value:
     )
 
 
-def _inverse(g: Builder, x: Value) -> Value:
+def _in_two_stages(g: Builder, x: Value, bins: int, first: int, second: int) -> Value:
+    """Cooley and Tukey's step. Sample `a * second + b` goes to bin `c + first * d`: `a` becomes `c`, and `b` then `d`.
+
+    The second stage has a table for each `c`, which takes in the twiddle factors.
+    """
+    *batch, _, parts = x.shape
+    frames, count = sizes.product(batch), -(-bins // first)
+    inner = _directly(g, ops.transpose(g, ops.reshape(g, x, (frames, first, second, parts)), 1, 2), first)
+    inner = ops.reshape(g, ops.permute(g, inner, [2, 0, 1, 3]), (first, frames, 2 * second))
+    waves = torch.fft.fft(torch.eye(second, first * second, dtype=torch.float64, device="cpu"))
+    waves = waves[:, : count * first].unflatten(1, (count, first)).permute(2, 0, 1)
+    table = torch.view_as_real(torch.stack([waves, waves * 1j], 2)).reshape(first, 2 * second, 2 * count)
+    y = ops.reshape(g, ops.matmul(g, inner, g.constant(table.to(x.dtype))), (first, frames, count, 2))
+    return ops.narrow(g, ops.reshape(g, ops.permute(g, y, [1, 2, 0, 3]), (*batch, count * first, 2)), -2, 0, bins)
+
+
+def _inverse(g: Cases, x: Value) -> Value:
     size, conjugate = x.shape[-2], g.constant(torch.tensor([1, -1], dtype=x.dtype, device="cpu"))
     y = _transform(g, apply(g, "mul", x, conjugate) if x.shape[-1] == 2 else x, size)
     return apply(g, "div", apply(g, "mul", y, conjugate), ops.as_value(g, size, x.dtype))
