@@ -11,8 +11,11 @@ from torch import Tensor
 from fusewright.compiler.arrays import check_mapping, to_arrays, to_tensor
 from fusewright.compiler.errors import InputError
 from fusewright.compiler.executable import Executable
+from fusewright.compiler.exporting.branches import copy_decided
 from fusewright.compiler.exporting.exportable import Exportable, Shapes, fixed_sizes, refusal, requested_shapes
-from fusewright.compiler.graph.nodes import Graph
+from fusewright.compiler.graph import ops
+from fusewright.compiler.graph.builder import Builder
+from fusewright.compiler.graph.folding import known_sizes
 from fusewright.compiler.signature import Input, Output, Reshaped, Signature, bind, check_names, gather
 from fusewright.compiler.trees import describe, leaves, map_leaves
 
@@ -95,14 +98,18 @@ class Program:
 
     def exportable(self, shapes: Shapes) -> Exportable:
         graph, results = self.executable.graph, dict(enumerate(leaves(self.results)))
-        if varying := [self.result_names[at] for at, leaf in results.items() if type(leaf) is Reshaped]:
-            raise refusal(
-                [f"the rank of the output {name!r} depends on sizes that the file leaves open" for name in varying]
-            )
-        tensors = {at: graph.outputs[leaf.position] for at, leaf in results.items() if type(leaf) is Output}
         fixed = fixed_sizes(graph, requested_shapes(self.inputs, shapes))
-        names = [self.result_names[at] for at in tensors]
-        return Exportable(Graph(graph.inputs, graph.nodes, [*tensors.values()]), names, fixed)
+        outputs, tensors, varying = copy_decided(g := Builder(), graph, fixed), {}, []
+        for at, leaf in results.items():
+            if type(leaf) is Output:
+                tensors[at] = outputs[leaf.position]
+            elif type(leaf) is Reshaped and (shape := known_sizes(outputs[leaf.shape])) is not None:
+                tensors[at] = ops.reshape(g, outputs[leaf.position], shape)
+            elif type(leaf) is Reshaped:
+                varying.append(self.result_names[at])
+        if varying:
+            raise refusal([f"the rank of the output {name!r} depends on sizes that are left open" for name in varying])
+        return Exportable(g.finish([*tensors.values()]), [self.result_names[at] for at in tensors], fixed)
 
     def to_data(self) -> dict[str, Any]:
         forms = {"parameters": self.signature.parameters, "order": self.signature.order, "results": self.results}

@@ -16,6 +16,7 @@ from fusewright.compiler.native import building
 from fusewright.compiler.native.emit.entry import Entry, NeedMemory, NeedOutput
 from fusewright.compiler.native.lowering import why_in_torch
 from fusewright.compiler.native.memory import ENTRY, plan_memory
+from fusewright.compiler.native.program import THREADS
 from fusewright.compiler.native.weights import DistinctWeights
 from fusewright.compiler.passes import PASSES
 from fusewright.core.staging.functions import Module
@@ -49,7 +50,8 @@ def build(model: Exportable, name: str) -> Library:
         exported = functions.emit(module, name, model, program, entry.weights)
         entry.nests.emit(module)
         code = linked.compile(module, exported, functions.WEIGHTS, entry.weights.gather().data)
-    workspace = None if model.open_sizes else plan.starts(ENTRY, lambda n: sizes.evaluate(n, model.fixed))[-1]
+    known = model.fixed | {THREADS.text: 1}
+    workspace = None if model.open_sizes else plan.starts(ENTRY, lambda size: sizes.evaluate(size, known))[-1]
     return Library(
         header(name, model, conditions, workspace and workspace + functions.SLACK),
         archive(f"{name[:13]}.o", code, exported, is_darwin="darwin" in TARGET.triple),
