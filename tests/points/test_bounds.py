@@ -15,7 +15,7 @@ SIZES = [*range(1, 35), 255, 256, 257, 271, 273, 4095, 4097]
 
 
 @pytest.mark.parametrize("side", SIDES)
-@pytest.mark.parametrize("strategy", ["single", "scan", "screen", "trees"])
+@pytest.mark.parametrize("strategy", ["single", "sort", "scan", "screen", "trees"])
 def test_every_tail(strategy, side, monkeypatch, set_threads):
     monkeypatch.setattr(cpu, "choose", lambda *call: Choice(strategy, call[-1]))
     for size in SIZES:

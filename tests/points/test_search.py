@@ -89,6 +89,17 @@ def test_each_search_of_many_dimensions(strategy, alone, monkeypatch, pair, k):
     assert_same(fw.knn(x, y, k, x_lengths=x_lengths, y_lengths=y_lengths), nearest(x, y, k, x_lengths, y_lengths))
 
 
+@pytest.mark.parametrize(
+    ("strategy", "dtype"), [("single", torch.float32), ("sort", torch.float32), ("sort", torch.float64)]
+)
+@settings(max_examples=40)
+@given(st.data(), st.sampled_from([1, 2, 50, 2000]))
+def test_one_query_at_a_time(strategy, dtype, monkeypatch, data, k):
+    monkeypatch.setattr(cpu, "choose", lambda *call: Choice(strategy, call[-1]))
+    x, y, _, lengths = data.draw(batches(3, dtype))
+    assert_same(fw.knn(x[:, :20], y, k, y_lengths=lengths), nearest(x[:, :20], y, k, None, lengths))
+
+
 @pytest.mark.kernels
 @pytest.mark.parametrize("apart", [0, 30, 1e4])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

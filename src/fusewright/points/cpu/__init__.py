@@ -193,8 +193,10 @@ def _plan_search(
     if strategy == "screen":
         for search in wanted:
             plan_screen(plan, search, k, workers)
+    elif strategy == "scan":
+        plan_scan(plan, searches, method, workers)
     elif strategy != "trees":
-        (plan_scan if strategy == "scan" else plan_single)(plan, searches, method, workers)
+        plan_single(plan, searches, method, workers, sorts=strategy == "sort")
     elif not back and walks_alone(queries, targets, k):
         _plan_lone_search(plan, searches[0], index, Wanted(k, norm), workers)
     else:

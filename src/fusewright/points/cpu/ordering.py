@@ -26,10 +26,10 @@ from fusewright.core.language import (
 from fusewright.points.cpu.clouds import FEW_DIMS
 from fusewright.points.cpu.metric import PACKET
 
-_INDEX_BITS = 32
-INDEX_MASK = 2**_INDEX_BITS - 1
+INDEX_BITS = 32
+INDEX_MASK = 2**INDEX_BITS - 1
 _KEY_BITS = 30
-_TAG = 1 << _INDEX_BITS + _KEY_BITS  # tells a run that was sorted again from the run after it
+_TAG = 1 << INDEX_BITS + _KEY_BITS  # tells a run that was sorted again from the run after it
 _DIGIT_BITS = 11  # wider digits save passes, until their write streams overflow the cache
 _BUCKETS = 2**_DIGIT_BITS
 _BLOCK = 4 * PACKET  # points keyed together: the steps of the curve are one long chain, so several vectors overlap
@@ -45,18 +45,18 @@ def sort_along_curve(points: Array, entries: Array, spare: Array, dims: int) -> 
     """
     count, start = entries.shape[0], 0
     while start + _CROWDED < count:
-        key = entries[start] >> _INDEX_BITS
-        if entries[start + _CROWDED] >> _INDEX_BITS != key:
+        key = entries[start] >> INDEX_BITS
+        if entries[start + _CROWDED] >> INDEX_BITS != key:
             start += 1
             continue
         stop = start + _CROWDED
-        while stop < count and entries[stop] >> _INDEX_BITS == key:
+        while stop < count and entries[stop] >> INDEX_BITS == key:
             stop += 1
         tag = ~entries[stop] & _TAG if stop < count else 0
         run = entries[start:stop]
         bits = _assign_keys(points, run, tag, dims)
-        _radix_sort(run, spare[start:stop], bits)
-        if run[0] >> _INDEX_BITS == run[stop - start - 1] >> _INDEX_BITS:  # copies of one point: nothing parts them
+        radix_sort(run, spare[start:stop], bits)
+        if run[0] >> INDEX_BITS == run[stop - start - 1] >> INDEX_BITS:  # copies of one point: nothing parts them
             start = stop
 
 
@@ -87,7 +87,7 @@ def _assign_keys(points: Array, entries: Array, tag: int, dims: int) -> int:
         for axis in range(dims):
             position = (load(block[axis], 0, _BLOCK) - corner[axis]) / side * (1 << levels)
             store(cells[axis], 0, minimum(convert(np.int32, position), (1 << levels) - 1))
-        keys = convert(np.int64, _hilbert(cells, levels, dims)) << _INDEX_BITS | tag
+        keys = convert(np.int64, _hilbert(cells, levels, dims)) << INDEX_BITS | tag
         store_clipped(entries, start, load_clipped(entries, start, _BLOCK) & INDEX_MASK | keys)
     return levels * dims
 
@@ -155,14 +155,14 @@ def _hilbert(cells: Array, levels: int, dims: int) -> Vector:
 
 
 @native
-def _radix_sort(entries: Array, spare: Array, bits: int) -> None:
+def radix_sort(entries: Array, spare: Array, bits: int) -> None:
     """Stable, lowest digit first."""
     count, passes = entries.shape[0], ceil_div(bits, _DIGIT_BITS)
     places = local(np.int32, _BUCKETS)
     source, target = entries, spare
     for done in range(passes):
         width = ceil_div(bits, passes)
-        shift, mask = _INDEX_BITS + done * width, (1 << width) - 1
+        shift, mask = INDEX_BITS + done * width, (1 << width) - 1
         for digit in range(mask + 1):
             places[digit] = 0
         for i in range(1, count, 2):

@@ -13,10 +13,11 @@ from fusewright.points.cpu.clouds import FEW_DIMS, MOST_TREE_DIMS
 from fusewright.points.cpu.metric import PACKET
 from fusewright.points.cpu.single import TOGETHER
 
-Strategy: TypeAlias = Literal["single", "scan", "screen", "trees"]
+Strategy: TypeAlias = Literal["single", "sort", "scan", "screen", "trees"]
 
 _SCALAR_TERM = 0.35  # one coordinate of one pair
 _HEAP_LEVEL = 3.5  # an entry moves one level in a heap
+_RADIX_START, _RADIX = 4000, 8  # for the buckets of a query's sort, and for each point in it
 _VECTOR_TERM = 0.4  # one coordinate of one point, against a packet
 _PRODUCT_TERM = 0.011  # one coordinate of one pair, in a matrix product
 _SIFT = 0.22  # one pair's bound is stored and compared
@@ -48,6 +49,7 @@ def choose(
     directions = [sizes, sizes[::-1]] if both else [sizes]
     costs: dict[Strategy, float] = {
         "single": sum(_single(*way, dims, min(k, way[1])) for way in directions),
+        "sort": sum(_sort(*way, dims) for way in directions),
         "scan": sum(_scan(*way, dims, k) for way in directions),
     }
     if norm == 2 and dims <= _MOST_SCREENED_DIMS:
@@ -73,6 +75,10 @@ def _entrants(k: int, targets: int) -> float:
 def _single(queries: int, targets: int, dims: int, k: int) -> float:
     measuring = ceil_div(targets, TOGETHER) * TOGETHER * (dims + 2) * _SCALAR_TERM
     return queries * (measuring + _entrants(k, targets) * math.log2(2 * k + 1) * _HEAP_LEVEL)
+
+
+def _sort(queries: int, targets: int, dims: int) -> float:
+    return queries * (_RADIX_START + targets * ((dims + 2) * _SCALAR_TERM + _RADIX))
 
 
 def _scan(queries: int, targets: int, dims: int, k: int) -> float:
