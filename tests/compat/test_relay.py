@@ -24,9 +24,11 @@ def outputs(module):
 
 
 @pytest.mark.parametrize("frontend", FRONTENDS)
-@pytest.mark.parametrize("prepare", [with_unsigned_weights, lambda layer: layer], ids=["unsigned", "signed"])
-def test_the_matrix(frontend, prepare):
-    for layer in map(prepare, matrix()):
+def test_the_matrix(frontend):
+    """TVM's own weights are never negative, which saturates most gates. So only every fifth layer gets those."""
+    for number, layer in enumerate(matrix()):
+        if number % 5 == 0:
+            with_unsigned_weights(layer)
         if not (frontend == "onnx" and layer.proj_size):  # torch can't export those
             x = torch.rand(2, 2, layer.input_size)
             mod, params = FRONTENDS[frontend](layer, x)

@@ -37,6 +37,7 @@ def check_every_family(_=None):
 
 def only_import():
     assert not {"numba", "scipy", "onnx", "triton", "rich", "matplotlib", "torch._dynamo", "sympy"} & set(sys.modules)
+    assert not {"laspy", "lazrs", "h5py", "pye57", "trimesh"} & set(sys.modules)
 
 
 def read_only():

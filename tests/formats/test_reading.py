@@ -1,5 +1,3 @@
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
@@ -106,8 +104,3 @@ def test_an_unknown_suffix_lists_the_known_ones(save, tmp_path):
         read_points(save("scan.fbx", b"Kaydara"))
     with pytest.raises(FileNotFoundError):
         read_points(tmp_path / "missing.fbx")
-
-
-def test_importing_leaves_the_extras_alone():
-    check = "import sys, fusewright.formats; print({'laspy', 'lazrs', 'h5py', 'pye57', 'trimesh'} & set(sys.modules))"
-    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True).stdout == "set()\n"

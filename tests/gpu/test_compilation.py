@@ -49,7 +49,7 @@ def launches():
     return found
 
 
-@pytest.mark.parametrize("target", ["sm_80", "sm_90", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("name", BINARIES)
 def test_every_binary_compiles_without_spills(name, target, tmp_path):
     distinct = {launch.configuration(target): launch for launch in launches() if launch.kernel.__name__ == name}
@@ -68,10 +68,10 @@ def test_every_binary_compiles_without_spills(name, target, tmp_path):
             assert not re.search(r"v_(pk_)?(fma|fmac|mad|mac)_f64|v_pk_fma_f32", binary.asm["amdgcn"])
 
 
+@pytest.mark.parametrize("target", ["sm_{}{}".format(*gpu._OLDEST_NVIDIA), "sm_80"])
 @pytest.mark.parametrize("name", BINARIES)
-def test_the_oldest_gpu_that_gets_kernels(name, tmp_path):
-    """It has neither bfloat16 nor warp reductions. For each kernel, the binary that would miss them most."""
-    target = "sm_{}{}".format(*gpu._OLDEST_NVIDIA)
+def test_older_gpus(name, target, tmp_path):
+    """They lack some of sm_90's bfloat16 and warp reductions. For each kernel, the binary that would miss them most."""
     own = [launch for launch in launches() if launch.kernel.__name__ == name]
     launch = next((launch for launch in own if "bfloat16" in str(launch.configuration(target))), own[0])
     assert resources(launch.compile(target), tmp_path)["STACK"] == 0

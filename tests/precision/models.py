@@ -175,3 +175,9 @@ def with_original(model, inputs, **options):
 
 def assert_same(found, expected):
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def lora(model, targets):
+    peft = require("peft")
+    torch.manual_seed(1)
+    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)).eval()

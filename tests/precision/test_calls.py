@@ -2,14 +2,11 @@
 
 import copy
 import io
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from torch import nn
-from torch.nn.utils import prune
-from torch.utils.flop_counter import FlopCounterMode
 
 import fusewright as fw
 from fusewright.precision import guard
@@ -21,7 +18,6 @@ from tests.precision.models import (
     language_model,
     linear,
     mlp,
-    require,
     resnet,
     run,
     settle,
@@ -30,18 +26,6 @@ from tests.precision.models import (
     translator,
     with_original,
 )
-
-
-@pytest.fixture(scope="module")
-def repaired():
-    torch.manual_seed(0)
-    return with_original(language_model(), {"input_ids": token_ids()})
-
-
-@pytest.fixture
-def llama(repaired):
-    """A rescaled model and its original."""
-    return copy.deepcopy(repaired[:2])
 
 
 @pytest.fixture
@@ -161,147 +145,6 @@ def test_a_norm_with_a_factor_at_run_time_on_its_own(side):
         assert_same(call(model), call(original))
 
 
-def test_rescaling_twice_and_undoing_both():
-    model, original, first = with_original(mlp(), x := torch.randn(4, 8))
-    second = fw.rescale(model, x, headroom=64)
-    assert len(second)
-    assert_same((model(x), model[:3](x)), (original(x), original[:3](x)))
-    assert_same(second.undo(model)[:3](x), original[:3](x))
-    assert b"fusewright" not in pickle.dumps(first.undo(model))
-    assert snapshot(model) == snapshot(original)
-
-
-def lora(model, targets):
-    peft = require("peft")
-    torch.manual_seed(1)
-    return peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, init_lora_weights=False)).eval()
-
-
-def test_an_adapter_on_unscaled_layers_is_right(llama):
-    ids = token_ids()
-    adapted = [lora(model, ["q_proj", "v_proj"]) for model in llama]
-    assert_same(*(run(model, ids) for model in adapted))
-    assert_same(*(run(model.merge_and_unload(), ids) for model in adapted))
-
-
-@pytest.mark.parametrize("merge", [False, True])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_an_adapter_on_scaled_layers_is_refused(llama, merge, dtype):
-    model, ids = llama[0].to(dtype), token_ids()
-    model(input_ids=ids)
-    adapted = lora(model, ["o_proj"])
-    with pytest.raises(ValueError, match="adapter"):
-        (adapted.merge_and_unload() if merge else adapted)(input_ids=ids)
-
-
-def test_an_adapter_that_is_switched_off_and_on(llama):
-    adapted, ids = lora(llama[0], ["o_proj"]), token_ids()
-    for _ in range(2):
-        with adapted.disable_adapter():
-            assert_same(run(adapted, ids), run(llama[1], ids))
-        with pytest.raises(ValueError, match="adapter"):
-            run(adapted, ids)
-
-
-def test_an_adapter_that_starts_at_zero_is_refused_once_it_is_not(llama):
-    adapted, ids = lora(llama[0], ["o_proj"]), token_ids()
-    state = {name: tensor.clone() for name, tensor in adapted.state_dict().items() if "lora_B" in name}
-    assert_same(run(enlarge(adapted, {"lora_B": 0}), ids), run(llama[1], ids))
-    adapted.load_state_dict(state, strict=False)
-    with pytest.raises(ValueError, match="adapter"):
-        run(adapted, ids)
-
-
-def test_an_adapter_that_is_rescaled_with_the_model(tmp_path):
-    transformers, ids = require("transformers"), token_ids()
-    model, original, _ = with_original(lora(language_model(), ["o_proj", "down_proj"]), {"input_ids": ids})
-    assert_same(run(model, ids), run(original, ids))
-    with pytest.raises(ValueError, match="merge an adapter first"):
-        model.save_pretrained(tmp_path)
-    model, expected = model.merge_and_unload(), run(original.merge_and_unload(), ids)
-    assert_same(run(model, ids), expected)
-    model.save_pretrained(tmp_path)
-    torch.testing.assert_close(run(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), ids), expected)
-
-
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda model: model[2].weight.data.add_(1),
-        lambda model: setattr(model[2], "bias", nn.Parameter(torch.ones(16))),
-        lambda model: prune.l1_unstructured(model[2], "bias", 0.5),
-        lambda model: model.__setitem__(2, nn.Linear(16, 16)),
-        lambda model: model.insert(3, nn.Tanh()),
-        lambda model: setattr(model[3], "eps", 1e-5),
-    ],
-)
-def test_a_change_whose_scale_is_unknown_is_refused(change):
-    model, x = mlp(), torch.randn(4, 8)
-    fw.rescale(model, x)
-    model(x)
-    change(model)
-    with pytest.raises(ValueError, match="rescale"):
-        model(x)
-
-
-def test_changes_that_keep_the_scale(llama):
-    ids = token_ids()
-    for model in llama:
-        model(ids)
-        model.resize_token_embeddings(72)
-        model.model.layers[0].self_attn.q_proj.weight.data *= 3
-        del model.model.layers[2]
-    assert_same(*(run(model, ids)[..., :64] for model in llama))
-    torch.testing.assert_close(*(run(model, ids) for model in llama), rtol=1e-3, atol=1e-3)
-    assert_same(*(run(model.bfloat16().double().to("cpu", torch.float32), ids)[..., :64] for model in llama))
-
-
-def test_new_tokens_at_the_plain_scale_are_refused(llama):
-    model, ids = llama[0], token_ids()
-    model(ids)
-    model.resize_token_embeddings(72, mean_resizing=False)
-    with pytest.raises(ValueError, match="written or replaced since"):
-        model(ids)
-
-
-def test_weight_norm_can_be_removed_afterwards():
-    model, original, _ = with_original(fw.apply_weight_norm(mlp()), x := torch.randn(4, 8))
-    model(x)
-    assert_same(*(fw.remove_weight_norm(each)[:3](x) for each in (model, original)))
-    model.load_state_dict(original.state_dict())
-    assert_same(model(x), original(x))
-
-
-def test_a_parametrisation_that_is_removed_afterwards_is_refused():
-    layer = nn.utils.parametrizations.weight_norm(linear(8, 8, 1e6, bias=False))
-    with_original(nn.Sequential(layer, nn.LayerNorm(8)), x := torch.randn(4, 8))
-    with pytest.raises(ValueError, match="weight was scaled"):
-        fw.remove_weight_norm(layer)(x)
-
-
-def test_a_recurrent_layer_can_be_accelerated_afterwards():
-    model = nn.Sequential(linear(8, 8, 3e5), enlarge(nn.GRU(8, 8), {"weight_ih": 3e-6})).eval()
-    model, original, _ = with_original(model, x := torch.randn(4, 8))
-    assert isinstance(fw.accelerate(model)[1], fw.GRU)
-    torch.testing.assert_close(model(x), original(x))
-
-
-def test_offloaded_weights_are_refused(llama):
-    with pytest.raises(ValueError, match="offloaded"):
-        require("accelerate").cpu_offload(llama[0], "cpu")(token_ids())
-
-
-def test_it_can_still_be_trained_with_checkpoints(llama):
-    ids = token_ids()
-    for model in llama:
-        model.train().gradient_checkpointing_enable()
-        model(ids, labels=ids).loss.backward()
-    assert_same(*(model.model.layers[0].self_attn.q_proj.weight.grad for model in llama))
-    torch.optim.SGD(llama[0].parameters(), 1e-3).step()
-    llama[0].load_state_dict(llama[0].state_dict())
-    assert llama[0].eval()(ids).logits.isfinite().all()
-
-
 class Experts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -414,76 +257,3 @@ def test_an_error_in_a_call_leaves_the_next_one_checked(llama):
     with pytest.raises(IndexError):
         llama[0](ids + 100)
     assert_same(*(CALLS["backbone"](model, ids) for model in llama))
-
-
-def test_torch_compile_checks_as_it_traces(llama):
-    (model, original), ids = llama, token_ids()
-    inputs = {"inputs_embeds": original.model.embed_tokens(ids).detach()}
-    assert_same(run(torch.compile(model, backend="eager", fullgraph=True), inputs), run(original, inputs))
-    backbone = torch.compile(model.model, backend="eager", fullgraph=True, dynamic=True)
-    assert_same(backbone(ids).last_hidden_state, original.model(ids).last_hidden_state)
-    with pytest.raises(ValueError, match="adapter"):
-        torch.compile(lora(model, ["o_proj"]), backend="eager")(ids)
-
-
-@pytest.mark.parametrize("how", ["forward", "layers"])
-def test_compiled_generation(llama, how):
-    (model, original), ids = llama, token_ids()
-    if how == "forward":
-        model.forward = torch.compile(model.forward, backend="eager", fullgraph=True)
-    for layer in model.model.layers if how == "layers" else ():
-        layer.compile(backend="eager", fullgraph=True)
-    assert_same(CALLS["static cache"](model, ids), CALLS["static cache"](original, ids))
-
-
-@pytest.mark.parametrize("strict", [False, True])
-def test_export(llama, strict):
-    (model, original), ids = llama, token_ids()
-    shapes = {"input_ids": {1: torch.export.Dim.DYNAMIC}, "use_cache": None}
-    program = torch.export.export(model.model, (ids,), {"use_cache": False}, dynamic_shapes=shapes, strict=strict)
-    ids = token_ids(12)
-    assert_same(program.module()(ids, use_cache=False).last_hidden_state, original.model(ids).last_hidden_state)
-
-
-def test_tracers_that_would_drop_the_check_are_refused():
-    model, *_ = with_original(mlp(), torch.randn(4, 8))
-    with pytest.raises(ValueError, match="Trace or export"):
-        torch.jit.script(model)
-    with pytest.raises(ValueError, match="Trace the original"):
-        torch.fx.symbolic_trace(Function(model))
-
-
-def counted(model, x):
-    with FlopCounterMode(display=False) as counter:
-        return model(x), counter.get_total_flops()
-
-
-def through_onnx(model, x):
-    file = io.BytesIO()
-    torch.onnx.export(model, (x,), file, dynamo=False, input_names=["x"])
-    return torch.from_numpy(require("onnxruntime").InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})[0])
-
-
-TOOLS = {
-    "fw.compile": lambda model, x: fw.compile(model, x)(x),
-    "fw.compile of a layer": lambda model, x: fw.compile(model[2])(x.repeat(1, 2)) / 1e3,
-    "fw.compile, pickled": lambda model, x: pickle.loads(pickle.dumps(fw.compile(model, x)))(x),
-    "fw.compile of an export": lambda model, x: fw.compile(torch.export.export(model, (x,)))(x),
-    "export of a holder": lambda model, x: torch.export.export(Function(model), (x,)).module()(x),
-    "torch.compile": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
-    "trace": lambda model, x: torch.jit.trace(model, x)(x),
-    "trace of a holder": lambda model, x: torch.jit.trace(Function(model), x)(x),
-    "onnx": through_onnx,
-    "vmap": lambda model, x: torch.vmap(model)(x),
-    "jacobian": lambda model, x: torch.func.jacrev(model)(x[0]),
-    "functional_call": lambda model, x: torch.func.functional_call(model, model.state_dict(), x),
-    "flops": counted,
-}
-
-
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning")
-@pytest.mark.parametrize("tool", TOOLS)
-def test_torchs_tools(tool):
-    model, original, _ = with_original(mlp(), x := torch.randn(4, 8))
-    torch.testing.assert_close(TOOLS[tool](model, x), TOOLS[tool](original, x), atol=1e-4, rtol=1e-4)
-    assert_same(model[:3](x), original[:3](x))

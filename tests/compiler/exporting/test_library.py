@@ -82,9 +82,9 @@ def test_it_has_no_variables_and_makes_no_system_call(language):
 class Mixed(nn.Module):
     """A tuned kernel, generated loops and products, and a function of the C library."""
 
-    def __init__(self):
+    def __init__(self, units):
         super().__init__()
-        self.conv, self.lstm, self.head = nn.Conv1d(5, 20, 3), nn.LSTM(20, 100), nn.Linear(100, 37)
+        self.conv, self.lstm, self.head = nn.Conv1d(5, 20, 3), nn.LSTM(20, units), nn.Linear(units, 37)
 
     def forward(self, x):
         return self.head(self.lstm(self.conv(x).relu().permute(2, 0, 1))[0]).softmax(-1).atan() * 37
@@ -102,7 +102,8 @@ class Mixed(nn.Module):
     ],
 )
 def test_a_target(target, weights, tmp_path):
-    model, x = Mixed().eval(), torch.randn(3, 5, 40)
+    units = 9 if target == "x86-64-avx2" else 100  # the tests marked `kernels` compile the tuned one for AVX2
+    model, x = Mixed(units).eval(), torch.randn(3, 5, 40)
     compiled = fw.compile(export(model, x, dynamic={"x": [0, 2]}), weights=weights)
     compiled.export(tmp_path, target=target)
     if target == "x86-64-avx512" and TARGET.isa != "avx512":  # which qemu lacks

@@ -1,0 +1,24 @@
+"""A small language model, which the tests of calls, adapters and later changes share."""
+
+import copy
+
+import pytest
+import torch
+
+from tests.precision.models import (
+    language_model,
+    token_ids,
+    with_original,
+)
+
+
+@pytest.fixture(scope="module")
+def rescaled_llama():
+    torch.manual_seed(0)
+    return with_original(language_model(), {"input_ids": token_ids()})
+
+
+@pytest.fixture
+def llama(rescaled_llama):
+    """A rescaled model and its original."""
+    return copy.deepcopy(rescaled_llama[:2])
