@@ -11,8 +11,10 @@ demo: .venv/has-demo
 	$(BIN)/fusewright demo
 
 # Two workers, because most of a cold run is the compiler, on one core. ARGS goes to pytest.
+# Dozens of tests start a process, and each would parse the package again where Python may not write bytecode.
 test: .venv/has-test .venv/has-weights
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m compileall -q src
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/has-lint .venv/has-test
 	$(BIN)/ruff check .

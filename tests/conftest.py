@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 # Workers share the cores, so a thread that spins takes another's time. Libraries read these as they are imported.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -20,6 +21,15 @@ settings.load_profile("seeded")
 
 
 gc.set_threshold(50_000)  # Dynamo and Numba make objects by the million, and most of them live on
+
+_FEW_LONG_TESTS = "test_processes", "test_library", "test_node_cases", "test_pretrained", "test_properties"
+
+
+@pytest.hookimpl(trylast=True)  # after a marker has chosen the tests
+def pytest_collection_modifyitems(items):
+    """Long files go first, so that no worker is left alone with one at the end."""
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.stem not in _FEW_LONG_TESTS, -counts[item.path], item.path))
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -1,6 +1,6 @@
 """Compiles every CPU kernel for aarch64, and runs none. The target is fixed on import, so this is a program.
 
-The tests of exported libraries run compiled models there.
+The tests of exported libraries run compiled models there, an LSTM among them.
 """
 
 import contextlib
@@ -57,9 +57,7 @@ def call_every_kernel():
         v = torch.randn(300, 300, dtype=dtype, requires_grad=True)
         fw.weight_norm(v, v.detach().sum(1 - dim, keepdim=True), dim).sum().backward()
     steps = torch.randn(40, 3, 64, requires_grad=True)
-    fw.LSTM(64, 33, bidirectional=True)(steps)[0].sum().backward()
-    with torch.no_grad():
-        fw.GRUCell(64, 32)(steps[0])
+    fw.GRU(64, 33, bidirectional=True)(steps)[0].sum().backward()
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from tests.release.support import ROOT, python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
+# A user's first program, and those that set up logging or register an operator.
+IN_A_NEW_PROCESS = {"README.md", "docs/recurrent.md", "docs/adding-an-operator.md"}
 
 
 def name_of(path):
@@ -26,9 +28,13 @@ def anchors_in(page):
 
 
 @pytest.mark.parametrize("page", list(filter(code_in, PAGES)), ids=name_of)
-def test_the_code_on_a_page(page, tmp_path):
+def test_the_code_on_a_page(page, tmp_path, monkeypatch):
     (tmp_path / "page.py").write_text(code_in(page), encoding="utf-8")
-    python("page.py", cwd=tmp_path)
+    monkeypatch.chdir(tmp_path)
+    if name_of(page) in IN_A_NEW_PROCESS:
+        python("page.py")
+    else:
+        runpy.run_path("page.py", run_name="__main__")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
