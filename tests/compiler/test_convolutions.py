@@ -74,6 +74,21 @@ def test_a_convolution_is_one_nest_and_right_at_any_size(window, options, paired
         assert_exact(compiled, exact, torch.randn(2, 35, *(least + draw.randint(0, more) for _ in window)))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_random_layers_of_fixed_sizes(seed):
+    draw = random.Random(seed)
+    rank = draw.choice([1, 2, 2])
+
+    def each(*choices):
+        return [draw.choice(choices) for _ in range(rank)]
+
+    weight = weight_of(draw.choice([5, 32, 41, 72]), draw.choice([1, 24, 37, 64]), *each(1, 2, 3, 3, 3, 3, 4, 5))
+    pool = draw.choice([None, each(1, 2, 2, 3, 4)])
+    build, exact = layer(weight, each(1, 1, 2, 3), each(1, 1, 1, 2), pool, draw.random() < 0.3)
+    x = torch.randn(draw.randint(1, 3), weight.shape[1], *each(*range(18, 200 if rank == 1 else 34)))
+    assert_exact(Executable(graph_of(build, x.shape)), exact, x)
+
+
 def test_infinities_and_nan_give_what_they_give_directly():
     build, exact = layer(weight_of(32, 32, 3, 3))
     assert product_of(build, [1, 32, 21, 20]).winograd
@@ -94,6 +109,10 @@ def test_no_result_depends_on_an_input_outside_its_window():
     for place in (50, 51):
         changed = (compiled([x.index_fill(2, torch.tensor(place), 1e20)])[0] != compiled([x])[0]).any(1)[0]
         assert changed.nonzero().flatten().tolist() == list(range(place - 5, place + 2))
+
+
+def test_a_short_row_is_multiplied_directly_whatever_the_batch():
+    assert not product_of(layer(weight_of(128, 128, 3))[0], [None, 128, 6]).winograd
 
 
 def test_a_masked_window_is_multiplied_directly():

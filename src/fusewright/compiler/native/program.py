@@ -48,6 +48,7 @@ class Winograd(NamedTuple):
 
     pairings: tuple[Pairing, ...]
     cost: float  # of a cell, in rows of a direct product
+    fewest: int  # cells; a call with fewer is direct
     layout: Scratch
     scratch: View
 

@@ -9,7 +9,6 @@ from fusewright.core.staging.values import smaller
 
 TICKS_PER_CYCLE = 64  # a tick is small enough that each step of a loop takes a whole number of them
 FETCHING_ROWS = 4  # fetching a weight takes as long as using it for this many rows of a product
-FEWEST_CELLS = 12  # of a Winograd product; fewer wait for their weights, of which a direct one has less
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,6 +91,7 @@ class Cells(NamedTuple):
 
     pairings: tuple[Pairing, ...]
     cost: float
+    fewest: int
     layout: Scratch
     scratch: Access
     weights: Access

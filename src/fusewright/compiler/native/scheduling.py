@@ -289,8 +289,8 @@ def _abstracted(
     if nest.pooling:
         windows = Windows(nest.pooling.function, expression(nest.pooling.term), nest.pooling.axes)
     if nest.winograd and transformed:
-        pairings, cost, layout, scratch = nest.winograd
-        cells = Cells(pairings, cost, layout, access(scratch), access(transformed))
+        pairings, cost, fewest, layout, scratch = nest.winograd
+        cells = Cells(pairings, cost, fewest, layout, access(scratch), access(transformed))
     dtypes: tuple[torch.dtype, ...] = tuple(buffer.dtype for buffer, _ in pointers)
     schedule = Schedule(
         dtypes,

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from fusewright.compiler.graph import sizes
-from fusewright.compiler.graph.sizes import estimate
+from fusewright.compiler.graph.sizes import Shape, estimate
 from fusewright.compiler.native import minimal_filtering, views
 from fusewright.compiler.native.program import THREADS, Loop, Nest, Program, Winograd, walk
-from fusewright.compiler.native.schedules import FEWEST_CELLS, Pairing, Scratch, pairs_in
+from fusewright.compiler.native.schedules import Pairing, Scratch, pairs_in
 from fusewright.compiler.native.views import Buffer, Role, View
 from fusewright.core.target import TARGET
 from fusewright.linalg.tile import PANEL, tile_rows
@@ -24,8 +24,8 @@ _MOST_FACTORS = 49  # of a cell, as for 5 × 5. Their code is unrolled.
 _CYCLES_PER_FACTOR = 1.5  # to make a vector of them
 _CYCLES_PER_SUM = 3  # to store a vector of them, and to read it again
 _MARGIN = 1.2  # a smaller gain on paper is none
-# The weights are kept in both forms. So beyond a small layer, each new one must save this many multiplications.
-_SMALL_BYTES, _LEAST_REUSE = 1 << 20, 32
+_LEAST_REUSE = 16  # multiplications that each weight must save, since there are more of them to fetch
+_SMALL_BYTES = 1 << 20  # the weights are kept in both forms, so larger ones must save twice as many
 _BLOCK_TILES = range(6, 9)  # fewer don't repay fetching a panel, and more only push the factors out of the cache
 
 
@@ -59,12 +59,13 @@ def _plan(nest: Nest, left: View, right: View) -> Winograd | None:
             cells = cells // max(length := estimate(left.shape[axis]), 1) * estimate(pairs_in(length, dilation))
         cycles = factors * (columns / 2 + _CYCLES_PER_FACTOR) + len(counts) * columns * _CYCLES_PER_SUM
         cost = _MARGIN * cycles / (depth * columns / 2)
-        repays_memory = weight.nbytes <= _SMALL_BYTES or rows * depth - cells * factors >= _LEAST_REUSE * factors
-        if sum(counts) <= _MOST_FACTORS and FEWEST_CELLS <= cells < rows / cost and repays_memory:
-            plans.append((cells * cost, pairings, cost, factors))
+        fewest = math.ceil(_LEAST_REUSE * factors / ((depth << len(pairings)) - factors))
+        needed = fewest * _batch(left.shape[:last], pairings) * (1 if weight.nbytes <= _SMALL_BYTES else 2)
+        if sum(counts) <= _MOST_FACTORS and needed <= cells < rows / cost:
+            plans.append((cells * cost, pairings, cost, fewest, factors))
     if not plans:
         return None
-    _, pairings, cost, factors = min(plans)
+    _, pairings, cost, fewest, factors = min(plans)
     height = tile_rows(2)
     fitting = TARGET.l2_bytes // 4 // (factors * weight.itemsize * height)
     in_window = math.prod(sizes.fixed(views.picked(left.shape, window)))
@@ -72,7 +73,13 @@ def _plan(nest: Nest, left: View, right: View) -> Winograd | None:
     patches = max(1, height * min(max(fitting, _BLOCK_TILES[0]), _BLOCK_TILES[-1]) // per_patch)
     layout = Scratch(patches * per_patch, len(pairings), factors, PANEL * TARGET.lanes(weight.dtype), in_window)
     scratch = Buffer(Role.WORKING, weight.dtype, THREADS * layout.size)
-    return Winograd(pairings, cost, layout, views.dense(scratch, ()))
+    return Winograd(pairings, cost, fewest, layout, views.dense(scratch, ()))
+
+
+def _batch(rows: Shape, pairings: Sequence[Pairing]) -> int:
+    """What a dynamic batch counts for among the rows. It may well be 1, and a plan must pay even then."""
+    others = (size for axis, size in enumerate(rows) if all(axis != pairing.rows for pairing in pairings))
+    return math.prod(estimate(size) for size in others if (atom := sizes.atom_of(size)) and atom.kind == "symbol")
 
 
 def _pairings(left: View, weight: Tensor, window: range) -> Iterator[Pairing]:

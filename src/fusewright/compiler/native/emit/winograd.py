@@ -18,7 +18,7 @@ import torch
 from fusewright.compiler.native import minimal_filtering
 from fusewright.compiler.native.emit.operands import Operands, strip_widths, strips
 from fusewright.compiler.native.emit.products import Product, Tile, product_of, unravelled
-from fusewright.compiler.native.schedules import FEWEST_CELLS, Cells, Tiles, pairs_in
+from fusewright.compiler.native.schedules import Cells, Tiles, pairs_in
 from fusewright.core.staging.pointers import Pointer
 from fusewright.core.staging.values import Index, Staged, choose, dot
 
@@ -45,7 +45,7 @@ class WinogradProduct(Product):
             self._grid[axis] = pairs_in(self._grid[axis], dilation)
         self._block_size = cells.layout.cells // len(self._corners)
         count = product_of(self._grid) * len(self._corners)
-        self._pays = (count >= FEWEST_CELLS) & (count * math.ceil(cells.cost * _FRACTION) < rows * _FRACTION)
+        self._pays = (count >= cells.fewest) & (count * math.ceil(cells.cost * _FRACTION) < rows * _FRACTION)
         self._listed = code.variable(0)  # the block's rows, of which its last pairs may lack some
         self._places = code.array(torch.int64, cells.layout.cells << len(cells.pairings))  # of each cell's totals
         self._factor_rows = code.array(torch.int64, self._height)
