@@ -111,6 +111,20 @@ def test_no_result_depends_on_an_input_outside_its_window():
         assert changed.nonzero().flatten().tolist() == list(range(place - 5, place + 2))
 
 
+@pytest.mark.parametrize("shapes", [((1, 32, 90, 1), (64, 32, 3, 3)), ((1, 32, 90, 9), (64, 32, 3, 1))])
+def test_an_input_or_a_weight_that_is_broadcast_along_the_window(shapes):
+    x, weight = torch.randn(shapes[0]).movedim(1, -1).contiguous(), weight_of(*shapes[1]).expand(64, 32, 3, 3)
+
+    def build(g, x):
+        spread = ops.expand(g, ops.permute(g, x, [0, 3, 1, 2]), (1, 32, 90, 9))
+        return ops.conv(g, spread, g.constant(weight), None, ops.Sliding([1, 1], [1, 1], [0, 0], [0, 0]))
+
+    def exact(x):
+        return functional.conv2d(x.movedim(-1, 1).expand(1, 32, 90, 9).double(), weight.double())
+
+    assert_exact(Executable(graph_of(build, x.shape)), exact, x)
+
+
 def test_a_short_row_is_multiplied_directly_whatever_the_batch():
     assert not product_of(layer(weight_of(128, 128, 3))[0], [None, 128, 6]).winograd
 

@@ -20,6 +20,7 @@ from fusewright.compiler.native.views import Buffer, Role, View
 from fusewright.core.target import TARGET
 from fusewright.linalg.tile import PANEL, tile_rows
 
+_FEWEST_CHANNELS = 8
 _MOST_FACTORS = 49  # of a cell, as for 5 × 5. Their code is unrolled.
 _CYCLES_PER_FACTOR = 1.5  # to make a vector of them
 _CYCLES_PER_SUM = 3  # to store a vector of them, and to read it again
@@ -42,9 +43,9 @@ def share_multiplications(program: Program) -> None:
 
 def _plan(nest: Nest, left: View, right: View) -> Winograd | None:
     weight, last = right.tensor(), len(nest.target.shape) - 1
-    if weight is None or weight.dtype != torch.float32 or weight.shape[:last].numel() > 1:
+    if weight is None or weight.dtype != torch.float32 or tuple(weight.shape) != (1,) * last + left.shape[last:]:
         return None
-    if sizes.symbols_in(left.shape[last:]) or 1 not in left.strides[last + 1 :]:
+    if not _has_channels_last(nest.depth, left.strides[last + 1 :]):
         return None
     window = range(last - (nest.pooling.axes if nest.pooling else 0), last)
     single = list(_pairings(left, weight, window))
@@ -66,14 +67,27 @@ def _plan(nest: Nest, left: View, right: View) -> Winograd | None:
     if not plans:
         return None
     _, pairings, cost, fewest, factors = min(plans)
-    height = tile_rows(2)
-    fitting = TARGET.l2_bytes // 4 // (factors * weight.itemsize * height)
-    in_window = math.prod(sizes.fixed(views.picked(left.shape, window)))
-    per_patch = in_window >> sum(pairing.rows in window for pairing in pairings)
-    patches = max(1, height * min(max(fitting, _BLOCK_TILES[0]), _BLOCK_TILES[-1]) // per_patch)
-    layout = Scratch(patches * per_patch, len(pairings), factors, PANEL * TARGET.lanes(weight.dtype), in_window)
+    layout = _layout(pairings, factors, left.shape, window)
     scratch = Buffer(Role.WORKING, weight.dtype, THREADS * layout.size)
     return Winograd(pairings, cost, fewest, layout, views.dense(scratch, ()))
+
+
+def _has_channels_last(depth: Shape, strides: Shape) -> bool:
+    """Whether the depth's innermost axis is contiguous, and long enough for the vectors that factors are made in."""
+    near = [
+        (size, stride) for size, stride in zip(depth, strides, strict=True) if size != 1 and abs(estimate(stride)) < 2
+    ]
+    return len(near) == 1 and near[0][1] == 1 and estimate(near[0][0]) >= _FEWEST_CHANNELS
+
+
+def _layout(pairings: Sequence[Pairing], factors: int, shape: Shape, window: range) -> Scratch:
+    """A block holds whole windows of a pooling."""
+    height = tile_rows(2)  # of the usual tile
+    fitting = TARGET.l2_bytes // 4 // (factors * torch.float32.itemsize * height)
+    in_window = math.prod(sizes.fixed(views.picked(shape, window)))
+    per_patch = in_window >> sum(pairing.rows in window for pairing in pairings)
+    patches = max(1, height * min(max(fitting, _BLOCK_TILES[0]), _BLOCK_TILES[-1]) // per_patch)
+    return Scratch(patches * per_patch, len(pairings), factors, PANEL * TARGET.lanes(torch.float32), in_window)
 
 
 def _batch(rows: Shape, pairings: Sequence[Pairing]) -> int:
@@ -91,7 +105,7 @@ def _pairings(left: View, weight: Tensor, window: range) -> Iterator[Pairing]:
             continue
         fits_window = rows not in window or (dilation == 1 and left.shape[rows] % 2 == 0)
         # A mask's zeros hide an input altogether. Here it would cancel only to within rounding.
-        if dilation * unit == step and fits_window and weight.shape[taps] == count and not _is_masked(weight):
+        if dilation * unit == step and fits_window and not _is_masked(weight):
             yield Pairing(rows, taps, dilation)
 
 
