@@ -5,7 +5,7 @@ from fusewright.cli import app
 
 def command(*arguments, status=0):
     result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == status, result.output
+    assert status in (None, result.exit_code), result.output
     return result
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from fusewright.conversion import folders, shards, streaming
+from fusewright.conversion.samples import text_samples
 from tests.conversion.support import command, contents, refused
 from tests.precision.models import (
     enlarge,
@@ -67,7 +68,7 @@ def loaded(model, folder):
 
 
 def qwen2():
-    """Its huge channel has one sign, as real ones do. One that cancelled would need more digits at any scale."""
+    """Its huge channel has one sign, so that every token can be right in float16."""
     model = small_decoder("qwen2")
     mlp = model.model.layers[1].mlp
     mlp.up_proj.weight.data = mlp.gate_proj.weight.data * 1e3
@@ -102,6 +103,38 @@ def test_language_models(name, tmp_path):
     assert "checking" in result.stderr
     assert ("gains of 1 + weight are rounded. In float32" in result.stdout) == ("gemma" in name)
     command("audit", out)
+
+
+def test_a_huge_channel_of_both_signs(tmp_path):
+    """Where its terms cancel, rounding decides its sign, which the next norm makes the whole token's.
+
+    No float16 file is right there. So each draw is written, and wrong only at such tokens, or refused for one of them.
+    """
+
+    def cancellation(model, ids):
+        layer, terms = model.model.layers[1].mlp.down_proj, []
+        with layer.register_forward_pre_hook(lambda _, args: terms.append(args[0] * layer.weight[5])), torch.no_grad():
+            model(**ids)
+        return terms[0].norm(dim=-1) / terms[0].sum(-1).abs()
+
+    def wrong_tokens(found, expected):
+        return ~((found - expected).norm(dim=-1) <= 1e-2 * expected.norm(dim=-1))
+
+    written, checked = 0, text_samples(None, [], 64, 99, False)
+    for seed in range(3):
+        torch.manual_seed(seed)
+        model, inputs = language_model("qwen2"), {"input_ids": torch.randint(64, (32, 32))}
+        result = command("rescale", saved(model, tmp_path), "-o", out := tmp_path / str(seed), status=None)
+        if result.exit_code:
+            assert "needs more digits" in result.stderr
+            assert not out.exists()
+            assert max(cancellation(model, ids).max() for ids in (*checked.measured, *checked.unseen)) > 100
+            continue
+        written, expected = written + 1, run(model, inputs)
+        wrong = wrong_tokens(run(loaded(model, out), inputs), expected)
+        assert (cancellation(model, inputs)[wrong] > 30).all()
+        assert wrong.sum() < wrong_tokens(run(model, inputs, torch.bfloat16), expected).sum()
+    assert written
 
 
 def test_a_process_without_fusewright_runs_it(tmp_path):
@@ -202,8 +235,10 @@ def test_gemma_with_its_vision_tower(tmp_path):
     def examples():
         return {"input_ids": token_ids().index_fill(1, torch.arange(1, 5), 1), "pixel_values": torch.randn(2, 3, 8, 8)}
 
+    arguments = "rescale", saved(model, tmp_path), "-o", tmp_path / "out"
+    assert "For text alone, add --allow-unreached" in command(*arguments, status=1).stderr
     np.savez(tmp_path / "inputs.npz", **examples())
-    command("rescale", saved(model, tmp_path), "-o", tmp_path / "out", "--inputs", tmp_path / "inputs.npz")
+    command(*arguments, "--inputs", tmp_path / "inputs.npz")
     for inputs in (examples(), token_ids()):
         assert error(run(loaded(model, tmp_path / "out"), inputs, torch.float16), run(model, inputs)) < 1e-2
 
@@ -236,7 +271,16 @@ def test_nothing_is_overwritten_or_left_behind(tmp_path, monkeypatch):
         return [[2 * output for output in outputs] for outputs in self.run(feeds, torch.float32)]
 
     monkeypatch.setattr(folders.Folder, "run_written", spoilt)
-    assert "on other inputs its error is 1.0e+00" in refused(tmp_path, "rescale", source, "-o", tmp_path / "out")
+    assert "on other inputs an output is off by 100.0%" in refused(tmp_path, "rescale", source, "-o", tmp_path / "out")
+
+
+def test_an_error_above_one_percent_is_pointed_out(tmp_path, monkeypatch):
+    def coarse(self, path, feeds):
+        return self.run(feeds, torch.bfloat16)
+
+    monkeypatch.setattr(folders.Folder, "run_written", coarse)
+    source = saved(small_decoder("llama", initializer_range=0.15), tmp_path)
+    assert "The error is above 1%, though no worse" in command("rescale", source, "-o", tmp_path / "out").stdout
 
 
 def test_bad_input(tmp_path):

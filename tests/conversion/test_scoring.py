@@ -1,5 +1,7 @@
 """Which errors a written model may have."""
 
+import math
+
 import pytest
 import torch
 
@@ -8,11 +10,21 @@ from fusewright.precision.search import TOLERATED_EXCESS
 
 
 @pytest.mark.parametrize(
-    ("wrong_rows", "in_bfloat16", "is_accepted"), [(0, 0, True), (1, 3, True), (1, 0, False), (20, 40, False)]
+    ("error", "in_bfloat16", "is_accepted"),
+    [
+        (0.009, 0, True),
+        (0.011, 0, False),
+        (0.03, 0.031, True),
+        (0.03, 0.029, False),
+        (0.049, 1, True),
+        (0.051, 1, False),
+        (math.nan, math.nan, False),
+    ],
 )
-def test_a_few_rows_may_be_wrong_where_bfloat16_is_no_better(wrong_rows, in_bfloat16, is_accepted):
-    def outputs(wrong):
-        return [[torch.ones(50, 8).index_fill(0, torch.arange(wrong), -1)]]
+@pytest.mark.parametrize("wrong_rows", [1, 100])
+def test_one_percent_or_bfloat16s_error_up_to_five(error, in_bfloat16, is_accepted, wrong_rows):
+    def outputs(error):
+        return [[torch.ones(100, 8).index_fill(0, torch.arange(wrong_rows), 1 + error * math.sqrt(100 / wrong_rows))]]
 
     reference = Reference(lambda dtype: outputs(in_bfloat16 if dtype == torch.bfloat16 else 0))
-    assert (reference.closeness(outputs(wrong_rows)).excess <= TOLERATED_EXCESS) == is_accepted
+    assert (reference.closeness(outputs(error)).excess <= TOLERATED_EXCESS) == is_accepted

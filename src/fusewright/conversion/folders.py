@@ -30,6 +30,16 @@ from fusewright.precision.tracer import STAND_IN, Tracer
 
 _ANSWER_TOKENS = 12  # that an encoder-decoder generates, for its decoder to be measured on
 _HALVES = ("encode", "decode")  # methods that users call on their own, so that what they pass must keep its scale
+_WITH_IMAGES = """The model reads images too.
+For text alone, add --allow-unreached. The written model may then be wrong on images.
+For both, run this with two or more typical images of yours, and add --inputs inputs.npz:
+
+import numpy, transformers
+processor = transformers.AutoProcessor.from_pretrained({folder!r})
+question = dict(type="text", text="What does this show?")
+chats = [[dict(role="user", content=[dict(type="image", path=path), question])] for path in ("a.jpg", "b.jpg")]
+inputs = processor.apply_chat_template(chats, tokenize=True, return_dict=True, processor_kwargs=dict(padding=True))
+numpy.savez("inputs.npz", **inputs)"""
 
 
 class Folder:
@@ -90,6 +100,8 @@ class Folder:
         graph, sources = self.trace(feeds), saving.eps_sources(self._model) or {}
         graph.unavailable += search.unsaved(self._model, graph)
         solver, tried = Solver(graph, torch.float16), []
+        if solver.headroom([0] * len(graph.variables)) < 1:  # it will need changes, so spare the user their trials
+            self._check_reached()
 
         def held(changes: list[Change]) -> list[Change]:
             """A setting moves only if every `eps` that it gives must move alike."""
@@ -114,11 +126,8 @@ class Folder:
 
         best = search.preferred(search.until_good(attempts()), graph, solver, torch.float16)
         changes = held(best.changes)
-        if changes and self._unreached and not self._allow_unreached:
-            raise ValueError(
-                f"the inputs never reach {self._unreached[0]} and {len(self._unreached) - 1} more weights, so the "
-                "repair could break what uses them. Give --inputs that reach them, or --allow-unreached."
-            )
+        if changes:
+            self._check_reached()
         return Repair(best._replace(changes=changes), self._notes(feeds, reference, best.changes, changes))
 
     def write(self, repair: Repair, path: Path) -> None:
@@ -160,6 +169,18 @@ class Folder:
         finally:
             torch.set_default_dtype(default)
         return {s.name for s in stored_tensors(built) if not s.persistent and s.tensor.dtype == torch.float32}
+
+    def _check_reached(self) -> None:
+        if not self._unreached or self._allow_unreached:
+            return
+        advice = "Give --inputs FILE.npz that reach them, or --allow-unreached if you will never use those weights."
+        takes = inspect.signature(self._model.forward).parameters
+        if "input_ids" in takes and "pixel_values" in takes:
+            advice = _WITH_IMAGES.format(folder=str(self.path))
+        raise ValueError(
+            f"the inputs never reach {self._unreached[0]} and {len(self._unreached) - 1} more weights, so the repair "
+            f"could break what uses them. {advice}"
+        )
 
     def _solutions(self, graph: Graph, solver: Solver, sources: Any, headroom: float) -> Iterator[list[int]]:
         """First the model as it is, if it fits, and then those whose every `eps` the config can carry."""

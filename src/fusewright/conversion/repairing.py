@@ -13,13 +13,18 @@ import torch
 
 from fusewright.conversion.folders import Folder
 from fusewright.conversion.hub import find_folder, library
-from fusewright.conversion.scoring import Outputs, Reference
+from fusewright.conversion.scoring import ACCURATE, LOOSEST, Outputs, Reference
 from fusewright.conversion.sources import Progress, Repair, Request, Source
 from fusewright.precision.auditing import Audit, audit_of
 from fusewright.precision.search import TOLERATED_EXCESS
 from fusewright.precision.tables import number, table
 
 _KINDS = {"tensor": "tensors", "gain": "gains", "eps": "eps"}
+_REFUSED = (
+    f"The limit is {ACCURATE:.0%}, or bfloat16's error up to {LOOSEST:.0%}, so nothing was written. If those inputs "
+    "have larger values, measure more inputs or ask for more --headroom. If not, the model needs more digits than "
+    "float16 has, as where huge terms cancel."
+)
 
 
 class Score(NamedTuple):
@@ -94,13 +99,14 @@ def rescale_source(source: Source, request: Request, output: Path, headroom: flo
         source.write(repair, place)
         progress("checking what was written, on other inputs")
         outputs = source.run_written(place, samples.unseen)
-        if unseen.closeness(outputs).excess > TOLERATED_EXCESS:
-            raise ValueError(
-                f"the repair holds on {samples.description}, but on other inputs its error is "
-                f"{_shown(unseen.error(outputs))}. If those have larger values, measure more inputs or ask for more "
-                "--headroom. If not, the model needs more digits than float16 has."
-            )
-    return Report(output, samples.description, repair, plain, score(outputs))
+        written = score(outputs)
+        if written.error > ACCURATE:
+            error, theirs = unseen.beside_bfloat16(outputs)
+            found = f"an output is {_percent(error)}, and in bfloat16 it is {_percent(theirs)}"
+            if unseen.closeness(outputs).excess > TOLERATED_EXCESS:
+                raise ValueError(f"the repair holds on {samples.description}, but on other inputs {found}. {_REFUSED}")
+            repair.notes.append(f"The error is above {ACCURATE:.0%}, though no worse than bfloat16's: {found}.")
+    return Report(output, samples.description, repair, plain, written)
 
 
 @contextlib.contextmanager
@@ -119,6 +125,10 @@ def _staged(output: Path) -> Iterator[tuple[Path, Path]]:
         output.parent.mkdir(parents=True, exist_ok=True)
         for path in made:
             path.rename(output.with_name(path.name))
+
+
+def _percent(error: float) -> str:
+    return f"off by {error:.1%}" if error < math.inf else "not finite"
 
 
 def _shown(error: float) -> str:

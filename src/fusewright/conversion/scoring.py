@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from itertools import chain
 
 import torch
 from torch import Tensor
 
-from fusewright.precision.checking import Closeness, expected_error, relative_errors
+from fusewright.precision.checking import Closeness, relative_errors
 from fusewright.precision.search import TOLERATED_EXCESS
 
 Outputs = list[list[Tensor]]  # of each batch
 
+ACCURATE = 0.01  # an error that is always accepted
+LOOSEST = 0.05  # up to here, so is one that is no worse than bfloat16's
+
 _MOST_KEPT = 1 << 20  # elements of one output. A large vocabulary's logits would rival the weights.
-_NEARLY_ALL = 0.9
 
 
 def thinned(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -45,15 +46,18 @@ class Reference:
         return max(self._errors(outputs))
 
     def closeness(self, outputs: Outputs) -> Closeness:
-        errors, least = self._errors(outputs), expected_error(torch.float16)
-        if not least < max(errors) < math.inf:  # only then is a run in bfloat16 worth its time
-            return Closeness(max(errors) / least, max(errors))
-        pairs = zip(errors, self._bfloat16_errors, strict=True)
-        excess = max(error / expected_error(torch.float16, theirs) for error, theirs in pairs)
-        # Where huge terms cancel, or experts nearly tie, a few tokens go wrong in any half type.
-        if max(errors) <= max(self._bfloat16_errors) and self._typical_error(outputs) <= least:
-            excess = min(excess, TOLERATED_EXCESS)
-        return Closeness(excess, max(errors))
+        """Its excess is tolerated just where every output's error is accepted."""
+        errors = self._errors(outputs)
+        limits = [ACCURATE] * len(errors)
+        if ACCURATE / TOLERATED_EXCESS < max(errors) < math.inf:  # only then is a run in bfloat16 worth its time
+            limits = [*map(_accepted, self._bfloat16_errors)]
+        share = max(error / limit for error, limit in zip(errors, limits, strict=True))
+        return Closeness(TOLERATED_EXCESS * share, max(errors))
+
+    def beside_bfloat16(self, outputs: Outputs) -> tuple[float, float]:
+        """The error of the output that is furthest beyond what is accepted, or nearest to it, and bfloat16's."""
+        pairs = zip(self._errors(outputs), self._bfloat16_errors, strict=True)
+        return max(pairs, key=lambda pair: pair[0] / _accepted(pair[1]))
 
     def divergence(self, outputs: Outputs) -> float:
         """The mean KL divergence from float32, where the first output is logits."""
@@ -67,18 +71,12 @@ class Reference:
     def _bfloat16_errors(self) -> list[float]:
         return self._errors(self._run(torch.bfloat16))
 
-    def _typical_error(self, outputs: Outputs) -> float:
-        """The most that nearly all rows of an output are off by."""
-        worst = 0.0
-        for found, expected in zip(chain(*outputs), chain(*self._truth), strict=True):
-            if found.shape != expected.shape or not expected.is_floating_point():
-                return math.inf
-            rows = (found.float() - expected).norm(dim=-1) / expected.norm(dim=-1)
-            worst = max(worst, float(rows.nan_to_num(0).quantile(_NEARLY_ALL)) if rows.numel() else 0.0)
-        return worst
-
     def _errors(self, outputs: Outputs) -> list[float]:
         return [error for pair in zip(outputs, self._truth, strict=True) for error in _errors(*pair)]
+
+
+def _accepted(bfloat16_error: float) -> float:
+    return min(max(ACCURATE, bfloat16_error), LOOSEST)
 
 
 def _errors(found: Sequence[Tensor], expected: Sequence[Tensor]) -> list[float]:
