@@ -24,6 +24,7 @@ from benchmarks.harness import main, peak_bytes
 from fusewright.cli import app
 from fusewright.conversion.hub import find_folder
 
+EXPERTS = "bfloat16, with experts"
 WHISPER = "openai/whisper-small"
 SPOKEN = "The harbour was closed on Tuesday after a storm.", "Leaves change colour in autumn, as the days grow short."
 
@@ -74,7 +75,7 @@ def written_flan_t5():
         assert divergences[-1] <= 1e-5
 
 
-def _decoder(family, layers=3, width=64, vocabulary=256):
+def _decoder(family, layers=3, width=64, vocabulary=256, **options):
     sizes = {
         "hidden_size": width,
         "intermediate_size": 3 * width,
@@ -82,7 +83,7 @@ def _decoder(family, layers=3, width=64, vocabulary=256):
         "vocab_size": vocabulary,
     }
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": width // 4, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(family, **sizes, **heads)
+    config = transformers.AutoConfig.for_model(family, **sizes, **heads, **options)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     if family.startswith("gemma"):
         for name, parameter in model.named_parameters():
@@ -119,7 +120,7 @@ def written_from_configs():
             rescale(source, "-o", folder / "out", *[] if family else ["--inputs", folder / "images.npz"])
             kind = "transformers.AutoModelForCausalLM" if family else "diffusers.AutoencoderKL"
             feed = (
-                {"input_ids": torch.randint(256, (256, 64))} if family else {"sample": torch.rand(2, 3, 48, 48) * 2 - 1}
+                {"input_ids": torch.randint(256, (4, 64))} if family else {"sample": torch.rand(2, 3, 48, 48) * 2 - 1}
             )
             runs = [(source, dtype) for dtype in ("float32", "float16", "bfloat16")] + [(folder / "out", "float16")]
             expected, *others = stock(folder, kind, feed, *runs)
@@ -184,7 +185,9 @@ def written_onnx():
 
 
 def _store(kind, width, path):
-    model = _decoder("qwen2", layers=8 if width > 64 else 2, width=width, vocabulary=16 * width)
+    experts = {"num_experts": 8, "num_experts_per_tok": 8, "moe_intermediate_size": width, "mlp_only_layers": [1]}
+    family, options = ("qwen3_moe", experts) if kind == EXPERTS else ("qwen2", {})
+    model = _decoder(family, layers=8 if width > 64 else 2, width=width, vocabulary=16 * width, **options)
     mlp = model.model.layers[1].mlp  # a channel of one sign, so that no token needs more digits than float16 has
     mlp.up_proj.weight.copy_(1e3 * mlp.gate_proj.weight)
     mlp.down_proj.weight[5].abs_()
@@ -193,7 +196,7 @@ def _store(kind, width, path):
         model.config.use_cache = False
         _export(model, {"input_ids": ids, "attention_mask": ids.clone()}, path)
     else:
-        model.to(getattr(torch, kind)).save_pretrained(path)
+        model.to(torch.float32 if kind == "float32" else torch.bfloat16).save_pretrained(path)
 
 
 def _prepare(folder):
@@ -212,7 +215,8 @@ def _memory(kind, width):
 
 def conversion_memory():
     yield "checkpoint", "size", "peak memory", "ratio"
-    for kind, widths in (("bfloat16", (640, 2032)), ("float32", (448, 1424)), ("ONNX", (448, 1424))):
+    sizes = {"bfloat16": (640, 2032), "float32": (448, 1424), "ONNX": (448, 1424), EXPERTS: (448,)}
+    for kind, widths in sizes.items():
         yield from (_memory(kind, width) for width in widths)
 
 

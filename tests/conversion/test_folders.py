@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from fusewright.conversion import folders, shards, streaming
+from fusewright.conversion import folders, shards, spilling, streaming
 from fusewright.conversion.samples import text_samples
 from tests.conversion.support import command, contents, refused
 from tests.precision.models import (
@@ -40,6 +40,7 @@ def _small_blocks(monkeypatch):
     """So that these small weights are streamed as large ones are."""
     monkeypatch.setattr(streaming, "_SMALL", 1000)
     monkeypatch.setattr(streaming, "_BLOCK", 3000)
+    monkeypatch.setattr(spilling, "_LEAST_BYTES", 2000)
 
 
 def saved(model, tmp_path, **settings):
@@ -115,7 +116,7 @@ def test_a_huge_channel_of_both_signs(tmp_path):
         layer, terms = model.model.layers[1].mlp.down_proj, []
         with layer.register_forward_pre_hook(lambda _, args: terms.append(args[0] * layer.weight[5])), torch.no_grad():
             model(**ids)
-        return terms[0].norm(dim=-1) / terms[0].sum(-1).abs()
+        return (terms[0].norm(dim=-1) / terms[0].sum(-1).abs()).nan_to_num(0)  # padding gives only zeros
 
     def wrong_tokens(found, expected):
         return ~((found - expected).norm(dim=-1) <= 1e-2 * expected.norm(dim=-1))

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from fusewright.conversion.pages import Pages
+from fusewright.conversion.spilling import Spill
 from fusewright.conversion.streaming import Conversion
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
@@ -29,6 +30,13 @@ def test_a_conversion_leaves_nothing_resident(mapped, tmp_path):
     blocks = list(Conversion(mapped, (), torch.float64, Pages([mapped])).blocks())
     assert not resident(tmp_path / "weights")
     assert torch.equal(torch.cat(blocks), torch.arange(1e6).double())
+
+
+def test_merged_weights_are_not_resident(mapped, tmp_path):
+    with Spill():
+        merged = torch.stack([mapped, mapped])
+    assert not resident(tmp_path / "weights")
+    assert torch.equal(merged, torch.arange(1e6).expand(2, -1))
 
 
 def test_what_is_in_no_file_is_kept(mapped):

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from fusewright.conversion.shards import write_shards
+from fusewright.conversion.spilling import Spill
 
 _COMPANIONS = ("*.json", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.txt", "*.codes", "LICENSE*", "NOTICE*")
 _COMPANION_FOLDERS = ("[0-9]_*", "additional_chat_templates")  # the first are sentence-transformers' pooling and heads
@@ -52,7 +53,8 @@ def load(folder: Path) -> tuple[Any, list[str]]:
     package.utils.logging.set_verbosity_error()
     package.utils.logging.disable_progress_bar()
     try:
-        model, report = (_load_diffusers if is_diffusers else _load_transformers)(package, folder, settings)
+        with Spill():
+            model, report = (_load_diffusers if is_diffusers else _load_transformers)(package, folder, settings)
     except (ValueError, ImportError):
         raise
     except Exception as error:  # safetensors, pickle and each model raise their own
@@ -131,7 +133,9 @@ def _save_transformers(model: Any, source: Path, folder: Path) -> None:
             part.config.dtype = torch.float16
     model.save_pretrained(folder, state_dict={})
     state = remove_tied_weights_from_state_dict(model.state_dict(), model)
-    write_shards(revert_weight_conversion(model, state), folder, "model")
+    with Spill():
+        state = revert_weight_conversion(model, state)
+    write_shards(state, folder, "model")
 
 
 def _save_diffusers(model: Any, source: Path, folder: Path) -> None:

@@ -19,7 +19,7 @@ from fusewright.precision.auditing import Audit, audit_of
 from fusewright.precision.search import TOLERATED_EXCESS
 from fusewright.precision.tables import number, table
 
-_KINDS = {"tensor": "tensors", "gain": "gains", "eps": "eps"}
+_KINDS = {"tensor": ("tensor", "tensors"), "gain": ("gain", "gains"), "eps": ("eps", "eps")}
 _REFUSED = (
     f"The limit is {ACCURATE:.0%}, or bfloat16's error up to {LOOSEST:.0%}, so nothing was written. If those inputs "
     "have larger values, measure more inputs or ask for more --headroom. If not, the model needs more digits than "
@@ -42,7 +42,8 @@ class Report(NamedTuple):
     def __str__(self) -> str:
         counts = Counter((change.kind, change.name) for change in self.repair.attempt.changes)
         kinds = Counter(kind for kind, _ in counts)
-        scaled = ", ".join(f"{kinds[kind]} {word}" for kind, word in _KINDS.items() if kinds[kind]) or "nothing"
+        parts = [f"{kinds[kind]} {words[kinds[kind] > 1]}" for kind, words in _KINDS.items() if kinds[kind]]
+        scaled = ", ".join(parts) or "nothing"
         rows = [("on other inputs", "error", "KL divergence")]
         for name, score in (("plain float16", self.plain), (self.output.name, self.written)):
             rows.append((name, _shown(score.error), _shown(score.divergence or 0.0)))
