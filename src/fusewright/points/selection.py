@@ -12,7 +12,7 @@ from torch import Tensor
 from fusewright.core.dispatch import why_not_on
 
 
-def selection(registered: Callable[..., Any], plain: Callable[..., Tensor], *, gpu: bool) -> Callable[..., Tensor]:
+def selection(registered: Any, plain: Callable[..., Tensor], *, gpu: bool) -> Callable[..., Tensor]:
     """A function that gives the registered operator's last result. Each tensor that it takes has the batch first.
 
     `gpu` says that there are GPU kernels. A device without any borrows the CPU's, since a copy is far cheaper than
