@@ -41,6 +41,7 @@ class Cell(NamedTuple):
     activations: int  # that it saves
     mixes_hidden: int  # whether h also acts outside `from_hidden`, which then has a gradient of its own
     forward: Callable[[Step, int], None]
+    finish: Callable[[Array, Array, int], None]  # in a later loop, since one long chain would stall the processor
     backward: Callable[[Step, int], None]
 
 
@@ -68,8 +69,18 @@ def _lstm_forward(step: Step, unit: int) -> None:
     old_c = _at(step.c, unit)
     c = fma(forget_gate, old_c, input_gate * candidate)
     store(step.c, unit, c)
-    store(step.h, unit, output_gate * tanh(c))
+    store(step.h, unit, output_gate)
     _save(step, unit, (input_gate, forget_gate, candidate, output_gate, old_c))
+
+
+@inline
+def _lstm_finish(h: Array, c: Array, unit: int) -> None:
+    store(h, unit, _at(h, unit) * tanh(_at(c, unit)))
+
+
+@inline
+def _finished(h: Array, c: Array, unit: int) -> None:
+    pass
 
 
 @inline
@@ -136,8 +147,8 @@ def _relu_backward(step: Step, unit: int) -> None:
 
 
 CELLS = {
-    "LSTM": Cell(Const(4), Const(5), Const(False), _lstm_forward, _lstm_backward),
-    "GRU": Cell(Const(3), Const(4), Const(True), _gru_forward, _gru_backward),
-    "RNN_TANH": Cell(Const(1), Const(1), Const(False), _tanh_forward, _tanh_backward),
-    "RNN_RELU": Cell(Const(1), Const(1), Const(False), _relu_forward, _relu_backward),
+    "LSTM": Cell(Const(4), Const(5), Const(False), _lstm_forward, _lstm_finish, _lstm_backward),
+    "GRU": Cell(Const(3), Const(4), Const(True), _gru_forward, _finished, _gru_backward),
+    "RNN_TANH": Cell(Const(1), Const(1), Const(False), _tanh_forward, _finished, _tanh_backward),
+    "RNN_RELU": Cell(Const(1), Const(1), Const(False), _relu_forward, _finished, _relu_backward),
 }

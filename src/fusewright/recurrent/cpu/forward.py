@@ -314,3 +314,5 @@ def _apply_cell(
         for unit in range(0, units, lanes_in(REGISTERS, h)):
             cell.forward(step, unit)
         start += block
+    for unit in range(low, high, lanes_in(REGISTERS, h)):
+        cell.finish(h, work.c[i], unit)
