@@ -162,6 +162,29 @@ def test_extreme_bytes_never_saturate(depth, largest, mean, seed):
     assert ((y - layer(x)[0]).abs() <= coarsest_step / 2 * depth * largest + 1e-3).all()
 
 
+@settings(max_examples=60)
+@given(st.integers(12, 150), st.sampled_from([1, 2, 5]), st.sampled_from([-1, 1]), st.integers(0, 999))
+@torch.no_grad()
+def test_sums_are_exact_where_four_products_just_fit_16_bits_and_just_do_not(depth, batch, sign, seed):
+    """Weights of 0 and 128, so bytes that add up to 255 fit. Each row has one such four, or one a little larger."""
+    torch.manual_seed(seed)
+    layer = torch.nn.RNN(depth, 150, nonlinearity="relu", bias=False)
+
+    def store(weight):
+        values = torch.where(weight > 0, 64, -64).to(torch.int8)
+        weight.copy_(values * sign)
+        return Quantised(values, torch.full((150, 1), float(sign)), torch.zeros(150, 1), torch.ones(1, weight.shape[1]))
+
+    stack, x = packed(layer, store=store), torch.randint(-20, 21, (1, batch, depth)).float()
+    x[..., :2] = torch.tensor([-128, 127])
+    for row in x[0]:
+        at = 8 * int(torch.randint(1, max(2, depth // 8), ())) + 2 * int(torch.randint(2, ()))
+        four = [each for each in (at, at + 1, at + 4, at + 5) if each < depth]
+        row[four] = sign * torch.tensor([64.0, 64, 64, 63 + int(torch.randint(3, ()))])[: len(four)]
+    y = run(stack, x, [torch.zeros(1, batch, 150)])[0]
+    torch.testing.assert_close(y, layer(x)[0], rtol=0, atol=0.5)
+
+
 @settings(max_examples=40)
 @given(st.data())
 @torch.no_grad()

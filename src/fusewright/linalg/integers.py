@@ -69,25 +69,34 @@ def load_weights(words: Pointer, lanes: int) -> Staged:
 
 def multiply_add(dtype: torch.dtype, weights: Staged, left: Staged, sums: Staged) -> Staged:
     """All are vectors of int32. Each lane of `left` is a group of `dtype`."""
-
-    def instruction(name: str, *operands: Staged, result: torch.dtype = torch.int32) -> Staged:
-        lanes = TARGET.lanes(result)
-        value = llvm_intrinsic(sums.builder, name, llvm_type(result, lanes), *(x.value for x in operands))
-        return Staged(sums.builder, value, result, lanes)
-
     if _HAS_VNNI:
-        return instruction(f"x86.avx512.vpdpbusd.{8 * TARGET.vector_bytes}", sums, left, weights)
+        return _instruction(f"x86.avx512.vpdpbusd.{8 * TARGET.vector_bytes}", sums, left, weights)
+    if dtype.itemsize == 1 and ADDS_PAIRS:
+        return add_widened(pair_sums(dtype, weights, left), sums)
     left, weights = _as(left, dtype), _as(weights, dtype)
-    if dtype.itemsize == 1 and not ADDS_PAIRS:
-        return instruction(f"aarch64.neon.sdot.{mangled(sums.value.type)}.v16i8", sums, left, weights)
     if dtype.itemsize == 1:
-        unsigned_first = (weights, left) if dtype.is_signed else (left, weights)
-        left = instruction(_PMADDUBSW[TARGET.vector_bytes], *unsigned_first, result=torch.int16)
-        weights = constant(sums.builder, 1, torch.int16, left.lanes)
+        return _instruction(f"aarch64.neon.sdot.{mangled(sums.value.type)}.v16i8", sums, left, weights)
     if TARGET.triple.startswith("x86"):
-        return sums + instruction(_PMADDWD[TARGET.vector_bytes], left, weights)
+        return sums + _instruction(_PMADDWD[TARGET.vector_bytes], left, weights)
     products = left.to(torch.int32) * weights.to(torch.int32)
     return sums + products.shuffled(range(0, products.lanes, 2)) + products.shuffled(range(1, products.lanes, 2))
+
+
+def pair_sums(dtype: torch.dtype, weights: Staged, left: Staged) -> Staged:
+    """Where the processor adds pairs: the first half of `multiply_add`, in int16."""
+    unsigned_first = (weights, left) if dtype.is_signed else (left, weights)
+    return _instruction(_PMADDUBSW[TARGET.vector_bytes], *(_as(x, dtype) for x in unsigned_first), result=torch.int16)
+
+
+def add_widened(pairs: Staged, sums: Staged) -> Staged:
+    ones = constant(sums.builder, 1, torch.int16, pairs.lanes)
+    return sums + _instruction(_PMADDWD[TARGET.vector_bytes], pairs, ones)
+
+
+def _instruction(name: str, *operands: Staged, result: torch.dtype = torch.int32) -> Staged:
+    builder, lanes = operands[0].builder, TARGET.lanes(result)
+    value = llvm_intrinsic(builder, name, llvm_type(result, lanes), *(x.value for x in operands))
+    return Staged(builder, value, result, lanes)
 
 
 def _as(vector: Staged, dtype: torch.dtype) -> Staged:

@@ -27,7 +27,7 @@ from fusewright.linalg.tile import PANEL, QUANTISED_TILE_ROWS, TILE_ROWS, Tile, 
 from fusewright.linalg.weights import Matrix, copy_row
 
 WORK_PER_THREAD = 49_152  # multiply-adds, about the time that it takes to wake a thread and wait for it
-_HALF_PANEL = PANEL // 2
+_HALF_PANEL, _TWO_PANELS = PANEL // 2, 2 * PANEL
 _REGISTERS_IN_LINE = TARGET.cache_line // TARGET.vector_bytes
 _STRIPE = 4 * TILE_ROWS  # rows of an unpacked matrix at a time: few enough to go through it nearly in its own order
 
@@ -63,12 +63,28 @@ def linear_columns(result: Array, inputs: Array, matrix: Matrix, start: int, des
     if not matrix.packed and not is_quantised(matrix.values):
         dot_products(result, inputs, matrix.values[start : start + columns], matrix.bias[start:])
         return
-    bias, panels = local(result, 1, width), matrix.values[start // width : ceil_div(start + columns, width)]
+    panels = matrix.values[start // width : ceil_div(start + columns, width)]
+    if is_quantised(panels) and result.shape[0] == 1:
+        paired = panels.shape[0] // 2 * 2
+        _two_panels_at_a_time(result, inputs, panels[:paired], matrix.bias[start:], descending)
+        result, panels, start = result[:, paired * width :], panels[paired:], start + paired * width
+    bias = local(result, 1, width)
     for done in range(panels.shape[0]):
         panel, upcoming = _in_turn(done, panels.shape[0], descending)
         store(bias[0], 0, load_clipped(matrix.bias, start + panel * width, width))
         right = reshape(panels[panel], panels.shape[1] // width, width)
         _tiles(False, Tile(result[:, panel * width :], inputs, right, bias, 0, panels[upcoming]))
+
+
+@inline
+def _two_panels_at_a_time(result: Array, row: Array, panels: Array, bias: Array, descending: bool) -> None:
+    """A lone row waits for its weights, and the caches deliver two streams faster than one."""
+    width, addend = lanes_in(PANEL, result), local(result, 1, lanes_in(_TWO_PANELS, result))
+    for done in range(panels.shape[0] // 2):
+        panel = 2 * _in_turn(done, panels.shape[0] // 2, descending)[0]
+        store(addend[0], 0, load_clipped(bias, panel * width, lanes_in(_TWO_PANELS, result)))
+        right = reshape(panels[panel], panels.shape[1] // width, width)
+        multiply_tile(1, _TWO_PANELS, False, Tile(result[:, panel * width :], row, right, addend, 0, panels[panel]))
 
 
 @native

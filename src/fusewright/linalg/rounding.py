@@ -11,7 +11,8 @@ A rounded row is its bytes, and then the floats `step`, `origin` and `sum(row)`.
 A panel is its words, and then a row of floats for each of `scale`, `sum(values)` and `offset`.
 
 Where the processor adds pairs of products in 16 bits, the values are unsigned, and the step is so large that no pair
-of bytes times the largest value can saturate. That costs normally distributed rows less than half a bit.
+of bytes times the largest value can saturate. That costs normally distributed rows less than half a bit. Such a row
+ends with an int32: how many of its words go in `couples`.
 """
 
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from fusewright.core.staging.functions import Code
 from fusewright.core.staging.pointers import Pointer
 from fusewright.core.staging.values import Index, Staged
 from fusewright.core.target import TARGET
+from fusewright.linalg.couples import words_in_couples
 from fusewright.linalg.integers import ADDS_PAIRS, FOR_ANY_BYTES, LARGEST_PAIR, shift_of
 from fusewright.linalg.quantising import LEVELS, NARROWEST_RANGE, Quantised
 
@@ -61,6 +63,7 @@ def round_rows(code: Code, rounded: Array, rows: Array, rounding: Array, panels:
     if panels.start.dtype != QUANTISED:
         return
     lanes, (count, depth), balance = TARGET.lanes(torch.float32), rows.shape, rounding.start + 1
+    words = (depth + 3) // 4 * ROUNDED.itemsize
 
     def is_inside(k: Index) -> Staged:
         return code.constant(range(lanes), torch.int32, lanes) < (depth - k).to(torch.int32)
@@ -90,7 +93,10 @@ def round_rows(code: Code, rounded: Array, rows: Array, rounding: Array, panels:
             byte_sums.set(is_inside(k).where(whole - _WHOLE, 0) + byte_sums.get())
         total, of_bytes = (each.get().across_lanes(Staged.__add__) for each in (sums, byte_sums))
         for position, factor in enumerate((step, (total - step * of_bytes) / depth.to(torch.float32), total)):
-            target[(depth + 3) // 4 * ROUNDED.itemsize + position] = factor
+            target[words + position] = factor
+        if ADDS_PAIRS:
+            in_words, limit = target.view(torch.int32), 2 * rounding.start[0] + 1
+            in_words[words + FACTORS] = words_in_couples(code, in_words, words, limit.to(torch.int32)).to(torch.int32)
 
 
 def _finest_grid(ends: tuple[Staged, Staged], means: tuple[Staged, Staged], reach: Staged) -> tuple[Staged, Staged]:
@@ -104,12 +110,11 @@ def _finest_grid(ends: tuple[Staged, Staged], means: tuple[Staged, Staged], reac
     return step, step.fma(128, low).minimum(step.fma(reach, low_mean))
 
 
-def scaled_back(sums: Sequence[Staged], of_row: Pointer, of_panel: Pointer, width: Index) -> list[Staged]:
+def scaled_back(sums: Sequence[Staged], of_row: Pointer, of_columns: Sequence[Pointer], width: Index) -> list[Staged]:
     """One row's products, from its integer sums. The pointers are to the factors."""
     step, origin, total = (of_row[position] for position in range(FACTORS))
     products = []
-    for part, whole in enumerate(sums):
-        columns = of_panel + part * whole.lanes
+    for whole, columns in zip(sums, of_columns, strict=True):
         scale, values, offset = ((columns + position * width).load(whole.lanes) for position in range(FACTORS))
         products.append(whole.to(torch.float32).fma(step, values * origin).fma(scale, offset * total))
     return products

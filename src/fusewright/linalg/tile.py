@@ -13,6 +13,7 @@ from fusewright.core.staging.pointers import Pointer
 from fusewright.core.staging.values import Index, Staged, choose, computed_in, dot
 from fusewright.core.target import TARGET
 from fusewright.linalg import integers
+from fusewright.linalg.couples import coupled_sums
 from fusewright.linalg.rounding import FACTORS, QUANTISED, ROUNDED, scaled_back
 
 PANEL = 4  # registers across, at most: a panel any wider would leave room for too few rows
@@ -46,10 +47,13 @@ def tile_sums(
     registers: int,
     depth: Sequence[Depth],
     ahead: tuple[Pointer, Index] | None = None,
+    first: Sequence[Sequence[Staged]] = (),
+    gap: Index = 0,
 ) -> list[list[Staged]]:
     """The products of some rows with `registers` vectors of columns.
 
     `ahead` is memory to prefetch, and the elements to move on by at each step. With bytes, a step takes a whole group.
+    The sums start from `first`, or from zero. Registers beyond a `PANEL` find their columns `gap` further on.
     """
     dtype = summed_in(rows[0].dtype)
     lanes, (*outer, inner) = TARGET.lanes(dtype), depth
@@ -58,6 +62,8 @@ def tile_sums(
     sums = [
         [[code.variable(code.constant(0, dtype, lanes)) for _ in range(registers)] for _ in rows] for _ in range(chains)
     ]
+    for variable, value in zip(itertools.chain(*sums[0]), itertools.chain(*first), strict=False):
+        variable.set(value)
     load_weights = Pointer.load if dtype.is_floating_point else integers.load_weights
     multiply_add = Staged.fma if dtype.is_floating_point else functools.partial(integers.multiply_add, rows[0].dtype)
     fetched = code.variable(0)
@@ -71,7 +77,7 @@ def tile_sums(
         pairs = list(itertools.product(range(len(rows)), range(registers)))
         for row, part in pairs if registers <= len(rows) else sorted(pairs, key=lambda pair: pair[1]):
             if part not in weights:
-                weights[part] = load_weights(panel + right + part * lanes, lanes)
+                weights[part] = load_weights(panel + right + part * lanes + (gap if part >= PANEL else 0), lanes)
             if row not in factors:
                 factor = rows[row] + left
                 factors[row] = (factor if dtype.is_floating_point else factor.view(dtype)).load().spread(lanes)
@@ -113,7 +119,10 @@ class Tile(NamedTuple):
 
 @staged
 def multiply_tile(code: Code, height: int, registers: int, transposed: bool, tile: Tile) -> None:
-    """For kernels, with a constant `height` and number of `registers`. `transposed` makes `left` (depth, height)."""
+    """For kernels, with a constant `height` and number of `registers`. `transposed` makes `left` (depth, height).
+
+    A quantised tile may be two panels wide. The second follows `right` in memory.
+    """
     result, left, right, addend, addend_step, upcoming = tile
     lanes, is_transposed = TARGET.lanes(computed_in(result.start.dtype)), code.constant(transposed) != 0
     down, along = choose(is_transposed, 1, left.strides[0]), choose(is_transposed, left.strides[0], 1)
@@ -122,14 +131,28 @@ def multiply_tile(code: Code, height: int, registers: int, transposed: bool, til
     # A lower tile already asks for all that memory can give.
     ahead = (upcoming.start, lanes // steps_per_row) if height > 2 else None
     if right.start.dtype == QUANTISED:
-        words, width = right.shape[0] - FACTORS, right.strides[0]
-        depth, of_panel = Depth(words * steps_per_row, integers.group_of(ROUNDED), width), right.start + words * width
-        in_bytes = [row.view(ROUNDED) for row in rows]
-        whole = tile_sums(code, in_bytes, right.start.view(integers.word_of(ROUNDED)), registers, [depth], ahead)
-        pairs = zip(whole, rows, strict=True)
-        sums = [scaled_back(part, row + depth.steps, of_panel.view(torch.float32), width) for part, row in pairs]
+        sums = _rounded_products(code, rows, right, registers, ahead)
     else:
         sums = tile_sums(code, rows, right.start, registers, [Depth(right.shape[0], along, right.strides[0])], ahead)
     for row, part in itertools.product(range(height), range(registers)):
         added = (addend.start + row * addend_step * addend.strides[0] + part * lanes).load(lanes)
         (result.start + row * result.strides[0] + part * lanes).store(sums[row][part] + added)
+
+
+def _rounded_products(
+    code: Code, rows: Sequence[Pointer], right: Array, registers: int, ahead: tuple[Pointer, Index] | None
+) -> list[list[Staged]]:
+    lanes, words, width = TARGET.lanes(QUANTISED), right.shape[0] - FACTORS, right.strides[0]
+    steps, gap = words * ROUNDED.itemsize, right.shape[0] * width - PANEL * lanes
+    columns = [right.start + part * lanes + (gap if part >= PANEL else 0) for part in range(registers)]
+    in_words = [row.view(torch.int32) for row in rows]
+    done: Index = 0
+    first: list[list[Staged]] = []
+    if integers.ADDS_PAIRS:
+        done = functools.reduce(Staged.minimum, [row[steps + FACTORS] for row in in_words]).to(torch.int64)
+        first = coupled_sums(code, in_words, columns, done, width, ahead)
+    rest, panel = [(row + done).view(ROUNDED) for row in in_words], right.start.view(integers.word_of(ROUNDED))
+    depth = Depth(steps - done, integers.group_of(ROUNDED), width)
+    whole = tile_sums(code, rest, panel + done * width, registers, [depth], ahead, first, gap * ROUNDED.itemsize)
+    factors = [(column + words * width).view(torch.float32) for column in columns]
+    return [scaled_back(sums, row + steps, factors, width) for sums, row in zip(whole, rows, strict=True)]
