@@ -72,8 +72,9 @@ class CompiledModel:
     ) -> tuple[Path, Path]:
         """Write `NAME.h` and `libNAME.a`, a C library that needs neither Python nor torch, and return their paths.
 
-        `target` is `x86-64`, `x86-64-avx2`, `x86-64-avx512` or `aarch64`, each for Linux. By default it is this very
-        processor. `shapes` fixes sizes: `{"x": (None, 1, 64)}` for an input, or `{"batch": 1}` for a named size.
+        `target` is `x86-64`, `x86-64-avx2`, `x86-64-avx512`, `aarch64` or `aarch64-dotprod`, each for Linux. By
+        default it is this very processor. `shapes` fixes sizes: `{"x": (None, 1, 64)}` for an input, or `{"batch": 1}`
+        for a named size.
         """
         from fusewright.compiler.exporting.files import export
 

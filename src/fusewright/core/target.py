@@ -92,6 +92,7 @@ EXPORT_TARGETS = {
     for family, names in {"x86_64": ("x86-64-avx512", "x86-64-avx2", "x86-64"), "aarch64": ("aarch64",)}.items()
     for name, isa in zip(names, _BEST_FIRST[family], strict=True)
 }
+EXPORT_TARGETS["aarch64-dotprod"] = EXPORT_TARGETS["aarch64"]._replace(features="+dotprod")
 EXPORT_VARIABLE = "_FUSEWRIGHT_EXPORTS_FOR"  # names one of those, in a process that writes code and runs none
 _EXPORTS_FOR = os.environ.get(EXPORT_VARIABLE)
 

@@ -96,6 +96,7 @@ class Mixed(nn.Module):
     [
         ("aarch64", None),
         ("aarch64", torch.int8),
+        ("aarch64-dotprod", torch.int8),
         ("x86-64", torch.float16),
         ("x86-64-avx2", None),
         ("x86-64-avx512", None),
@@ -111,10 +112,14 @@ def test_a_target(target, weights, tmp_path):
         return
     compiler, *emulator = {
         "aarch64": ("aarch64-linux-gnu-gcc", "qemu-aarch64"),
+        "aarch64-dotprod": ("aarch64-linux-gnu-gcc", "qemu-aarch64"),
         "x86-64": ("cc", "qemu-x86_64"),
     }.get(target, ("cc",))
     if target == "x86-64":
         assert not re.search("%[yz]mm", output_of("objdump", "-d", tmp_path / "libmodel.a"))
+    if target.startswith("aarch64"):
+        listing = output_of("aarch64-linux-gnu-objdump", "-d", tmp_path / "libmodel.a")
+        assert ("sdot" in listing) == target.endswith("dotprod")
     y = torch.tensor(in_a_program(tmp_path, [x.numpy()], compiler, emulator))
     if weights is torch.int8:  # each processor rounds the inputs in its own way
         exact = model(x).flatten()
@@ -221,7 +226,7 @@ def test_a_failure_leaves_an_earlier_export_whole(tmp_path, monkeypatch):
         (tmp_path / "new" / "folder", {}, "no space"),
         (tmp_path / "model.h" / "folder", {}, "is a file"),
         (tmp_path, {"name": "2-way"}, "C identifiers"),
-        (tmp_path, {"target": "arm"}, "x86-64, aarch64, or None"),
+        (tmp_path, {"target": "arm"}, "aarch64, aarch64-dotprod, or None"),
     ]:
         with pytest.raises((OSError, ValueError), match=message):
             compiled.export(folder, **options)
