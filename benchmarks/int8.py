@@ -1,6 +1,5 @@
 """Weights in 8 bits, against ONNX Runtime's `quantize_dynamic` and our own float32."""
 
-import copy
 import functools
 import itertools
 import logging
@@ -8,13 +7,9 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import onnx
-import onnxruntime
 import torch
-from onnx import numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
-from scipy import signal
 from torch import nn
 
 import fusewright as fw
@@ -22,6 +17,7 @@ from benchmarks import speaker, zoo
 from benchmarks.compiler import agree, export, make
 from benchmarks.compiler_peers import onnx_runtime
 from benchmarks.harness import THREADS, Race, beside, duration, header, main, ratio, threads
+from benchmarks.int8_errors import error, int8_file_errors, runner
 from fusewright.compiler.executable import Executable
 from fusewright.compiler.frontends.onnx import translate
 from fusewright.compiler.native import building
@@ -36,11 +32,7 @@ logging.disable(logging.WARNING)  # the quantiser's advice
 
 def race(calls, count, agree=roughly_agree):
     with threads(count):
-        return Race(calls, agree, seconds=0.6, least_rounds=9, rest=REST * (count > 1))
-
-
-def error(found, exact):
-    return np.linalg.norm(found[0] - exact[0]) / np.linalg.norm(exact[0])
+        return Race(calls, agree, seconds=0.6, least_rounds=15, rest=REST * (count > 1))
 
 
 def most_accurate_file(model, feed):
@@ -54,12 +46,6 @@ def most_accurate_file(model, feed):
     return min(files, key=lambda file: round(error(runner(file)(feed), exact), 5))
 
 
-def runner(model):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    return functools.partial(onnxruntime.InferenceSession(model.SerializeToString(), options).run, None)
-
-
 def int8_lstm():
     yield *header("steps, batch, input, hidden", "from"), "our error", "ONNX Runtime's"
     speedups = {count: [] for count in THREADS}
@@ -69,13 +55,14 @@ def int8_lstm():
         file, exact = most_accurate_file(model, feed), [layer(x)[0].numpy()]
         sources = {"our option": fw.compile(model, weights=torch.int8), "its file": fw.compile(file)}
         calls = {source: functools.partial(compiled.run, feed) for source, compiled in sources.items()}
-        races = {count: race(calls | {"peer": onnx_runtime(file, feed, count)}, count) for count in THREADS}
+        peers = {count: onnx_runtime(file, feed, count) for count in THREADS}
         theirs = error(runner(file)(feed), exact)
         for source, ours in calls.items():
             row = [", ".join(map(str, shape)), source]
-            for count, result in races.items():
-                speedups[count].append(np.median(np.divide(result.turns["peer"], result.turns[source])))
-                row += duration(result.seconds(source)), ratio(speedups[count][-1])
+            for count, peer in peers.items():
+                result = race({"ours": ours, "peer": peer}, count)
+                speedups[count].append(result.speedup())
+                row += duration(result.seconds()), ratio(result.speedup())
             yield *row, *beside(error(ours(), exact), theirs, "{:.2%}")
     means = (ratio(statistics.geometric_mean(speedups[count])) for count in THREADS)
     yield "geometric mean", "", *(text for mean in means for text in ("", mean)), "", ""
@@ -118,29 +105,6 @@ def int8_speaker_encoder():
         yield name, f"{cosines.mean():.4f}", f"{cosines.min():.4f}"
 
 
-def as_defined(file):
-    """With nothing for ONNX Runtime to saturate or choose: unsigned weights in products, and each LSTM in float32."""
-    exact = copy.deepcopy(file)
-    stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in exact.graph.initializer}
-
-    def replace(node, position, array):
-        node.input[position] = f"{node.output[0]}/{position}"
-        exact.graph.initializer.append(numpy_helper.from_array(np.asarray(array), node.input[position]))
-
-    for node in exact.graph.node:
-        if node.op_type == "MatMulInteger" and stored[node.input[1]].dtype == np.int8:
-            for position in (1, 3):
-                replace(node, position, stored[node.input[position]].view(np.uint8) ^ 128)
-        elif node.op_type == "DynamicQuantizeLSTM":
-            for position, at in ((1, 8), (2, 10)):
-                values = stored[node.input[position]].transpose(0, 2, 1).astype(np.float32)
-                scale, zero = (stored[name].reshape(len(values), -1, 1) for name in node.input[at : at + 2])
-                replace(node, position, (values - zero) * scale)
-            node.op_type, node.domain = "LSTM", ""
-            del node.input[8:]
-    return exact
-
-
 def int8_files():
     """Kokoro predicts its own length, so two runtimes don't do the same work on it."""
     yield header("model")
@@ -150,27 +114,6 @@ def int8_files():
         result = race({"ours": ours, "peer": onnx_runtime(file, feed, count)}, count)
         row += duration(result.seconds()), ratio(result.speedup())
     yield row
-
-
-def int8_file_errors():
-    yield "model", "error of", "ours", "ONNX Runtime's"
-    ocr, speech = "ddddocr_int8", "kokoro_int8"
-    images = [zoo.inputs(ocr, input1=[1, 1, 64, width]) for width in range(96, 224, 32)]
-    yield from _errors(ocr, as_defined(onnx.load(zoo.path(ocr))), images, {"the result, against the definitions": list})
-    measures = {  # speech that sounds the same differs in phase and timing
-        "the length, against float32": lambda results: [results[0].size],
-        "the mean spectrum, against float32": lambda results: [signal.welch(results[0].ravel())[1] ** 0.5],
-    }
-    texts = [zoo.inputs(speech, input_ids=[1, count]) for count in range(6, 14, 2)]
-    yield from _errors(speech, onnx.load(zoo.path("kokoro")), texts, measures)
-
-
-def _errors(name, reference, feeds, measures):
-    runs = runner(reference), fw.compile(zoo.path(name)).run, runner(onnx.load(zoo.path(name)))
-    exact, *found = ([run(feed) for feed in feeds] for run in runs)
-    for label, measure in measures.items():
-        ours, theirs = (np.mean([*map(error, map(measure, each), map(measure, exact))]) for each in found)
-        yield name, label, *beside(ours, theirs, "{:.2%}")
 
 
 if __name__ == "__main__":
