@@ -143,8 +143,8 @@ def _rounded_products(
     code: Code, rows: Sequence[Pointer], right: Array, registers: int, ahead: tuple[Pointer, Index] | None
 ) -> list[list[Staged]]:
     lanes, words, width = TARGET.lanes(QUANTISED), right.shape[0] - FACTORS, right.strides[0]
-    steps, gap = words * ROUNDED.itemsize, right.shape[0] * width - PANEL * lanes
-    columns = [right.start + part * lanes + (gap if part >= PANEL else 0) for part in range(registers)]
+    steps, size = words * ROUNDED.itemsize, right.shape[0] * width
+    columns = [right.start + size * (part // PANEL) + part % PANEL * lanes for part in range(registers)]
     in_words = [row.view(torch.int32) for row in rows]
     done: Index = 0
     first: list[list[Staged]] = []
@@ -152,7 +152,7 @@ def _rounded_products(
         done = functools.reduce(Staged.minimum, [row[steps + FACTORS] for row in in_words]).to(torch.int64)
         first = coupled_sums(code, in_words, columns, done, width, ahead)
     rest, panel = [(row + done).view(ROUNDED) for row in in_words], right.start.view(integers.word_of(ROUNDED))
-    depth = Depth(steps - done, integers.group_of(ROUNDED), width)
-    whole = tile_sums(code, rest, panel + done * width, registers, [depth], ahead, first, gap * ROUNDED.itemsize)
+    depth, gap = Depth(steps - done, integers.group_of(ROUNDED), width), size * ROUNDED.itemsize - PANEL * lanes
+    whole = tile_sums(code, rest, panel + done * width, registers, [depth], ahead, first, gap)
     factors = [(column + words * width).view(torch.float32) for column in columns]
     return [scaled_back(sums, row + steps, factors, width) for sums, row in zip(whole, rows, strict=True)]
