@@ -126,3 +126,13 @@ def test_errors_are_one_line(model):
         result = check(*arguments)
         assert (result.exit_code, type(result.exception)) == (1, SystemExit)
         assert message in result.output.splitlines()[-1]
+
+
+@pytest.mark.parametrize("command", [["check", "--graph"], ["export", "-o", "声"]], ids=lambda command: command[0])
+def test_names_that_the_outputs_encoding_lacks(command, tmp_path, monkeypatch):
+    """Windows writes to a pipe or a file in its code page."""
+    monkeypatch.chdir(tmp_path)
+    need("onnx").save(onnx_model([node("Relu", ["声"], ["y"])], {"声": [3]}, ["y"]), "model.onnx")
+    result = CliRunner(charset="cp1252").invoke(app, [*command, "model.onnx"])
+    assert result.exit_code == 0, result.output
+    assert r"\u58f0" in result.stdout

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import typer
 
+from fusewright.cli.messages import say
 from fusewright.cli.model_inputs import Shapes, Storage, first_run, parse_shapes, read_arrays
 from fusewright.cli.progress import compile_progress
 from fusewright.compiler.errors import printable, spell
@@ -65,42 +66,40 @@ def _report(
     with compile_progress():
         model = compile_onnx(path, storage)
         for stage in stages:  # first, since they help most where the run fails
-            typer.echo(model.listing(stage))
+            say(model.listing(stage))
         feed, ours = first_run(model, shapes, given)
     for name, array in feed.items():
-        typer.echo(
-            f"input {printable(name)}: {spell(array.dtype, array.shape)}{'' if name in given else ', generated'}"
-        )
+        say(f"input {printable(name)}: {spell(array.dtype, array.shape)}{'' if name in given else ', generated'}")
     if opaque := [line.strip() for line in model.listing().splitlines() if line.endswith("# a call into torch")]:
-        typer.echo("\n".join([f"{len(opaque)} operator(s) are not native code:", *(f"  {line}" for line in opaque)]))
+        say("\n".join([f"{len(opaque)} operator(s) are not native code:", *(f"  {line}" for line in opaque)]))
 
     calls: dict[str, Callable[[], Any]] = {"fusewright": lambda: model.run(feed)}
     if storage:
         with compile_progress():
             calls["ours, float32"] = functools.partial(compile_onnx(path, None).run, feed)
         for number, pair in enumerate(zip(ours, calls["ours, float32"](), strict=True)):
-            typer.echo(f"error of output {number} against float32: {_error(*pair)}")
+            say(f"error of output {number} against float32: {_error(*pair)}")
         if given.keys() < feed.keys():
-            typer.echo("The error depends on the data, so judge it on real --inputs.")
+            say("The error depends on the data, so judge it on real --inputs.")
     largest = None
     if peer := _onnx_runtime(path, feed):
         calls["ONNX Runtime"], names = peer
         differences = [_difference(a, b) for a, b in zip(ours, calls["ONNX Runtime"](), strict=True)]
         for name, array, difference in zip(names, ours, differences, strict=True):
-            typer.echo(f"output {printable(name)}: {spell(array.dtype, array.shape)}, differs by {difference:.3g}")  # type: ignore[arg-type]
-        typer.echo(f"largest difference from ONNX Runtime: {(largest := max(differences)):.3g}")
+            say(f"output {printable(name)}: {spell(array.dtype, array.shape)}, differs by {difference:.3g}")  # type: ignore[arg-type]
+        say(f"largest difference from ONNX Runtime: {(largest := max(differences)):.3g}")
     latency = _latencies(calls)
-    typer.echo(f"latency on {torch.get_num_threads()} thread(s):")
+    say(f"latency on {torch.get_num_threads()} thread(s):")
     for name, seconds in latency.items():
         ratio = "" if name == "fusewright" else f", {seconds / latency['fusewright']:.2f} times ours"
-        typer.echo(f"  {name:<15}{seconds * 1e3:.4g} ms{ratio}")
+        say(f"  {name:<15}{seconds * 1e3:.4g} ms{ratio}")
     return largest
 
 
 def _onnx_runtime(path: Path, feed: dict[str, Any]) -> tuple[Callable[[], Any], list[str]] | None:
     """A call of it, and the outputs' names."""
     if importlib.util.find_spec("onnxruntime") is None:
-        typer.echo("ONNX Runtime is not installed, so there is nothing to compare with: pip install onnxruntime")
+        say("ONNX Runtime is not installed, so there is nothing to compare with: pip install onnxruntime")
         return None
     import onnxruntime
 
@@ -110,7 +109,7 @@ def _onnx_runtime(path: Path, feed: dict[str, Any]) -> tuple[Callable[[], Any], 
         session = onnxruntime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
         session.run(None, feed)
     except Exception as error:  # its exceptions share no other base
-        typer.echo(f"ONNX Runtime can't run this model: {printable(error)}")
+        say(f"ONNX Runtime can't run this model: {printable(error)}")
         return None
     return lambda: session.run(None, feed), [output.name for output in session.get_outputs()]
 

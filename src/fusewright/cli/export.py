@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import fusewright as fw
-from fusewright.cli.messages import explain, tell
+from fusewright.cli.messages import explain, say, tell
 from fusewright.cli.model_inputs import Storage, parse_shapes
 from fusewright.cli.progress import compile_progress
 from fusewright.core.target import EXPORT_TARGETS
@@ -34,4 +34,4 @@ def export(
         tell("error", explain(error))
         raise typer.Exit(1) from None
     for path in paths:
-        typer.echo(f"{typer.format_filename(path)}: {path.stat().st_size:,} bytes")
+        say(f"{path}: {path.stat().st_size:,} bytes")

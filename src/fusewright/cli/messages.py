@@ -1,6 +1,10 @@
-"""Warnings and errors, on standard error."""
+"""Results on standard output, and warnings and errors on standard error."""
 
 import sys
+
+
+def say(result: object) -> None:
+    print(printable(result), flush=True)
 
 
 def tell(level: str, message: str) -> None:
