@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fusewright as fw
-from fusewright.cli.info_checks import checks
+from fusewright.cli.checking import checks
 from fusewright.core import gpu
 from fusewright.points import gpu as points
 from fusewright.reparam import gpu as reparam

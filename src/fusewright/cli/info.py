@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from fusewright.cli.info_checks import checks
+from fusewright.cli.checking import checks
 from fusewright.core import cache, dispatch, threads
 from fusewright.core.target import TARGET
 
@@ -21,7 +21,8 @@ _PACKAGES = ("fusewright", "torch", "numba", "llvmlite", "triton")
 
 def info(
     check: Annotated[
-        bool, typer.Option("--check", help="Also run each operator against its reference on every device.")
+        bool,
+        typer.Option("--check", help="Also run each operator and the compiler against plain torch, on every device."),
     ] = False,
 ) -> None:
     """Show versions, the processor, the kernel cache, and which calls run on kernels."""
@@ -37,21 +38,35 @@ def info(
 
 def _check_devices() -> None:
     typer.echo("\nChecking. The first run compiles each kernel, which can take a few minutes.")
-    outcomes = [_passes(f"{device}: {name}", run) for device in _devices() for name, run in checks(device)]
+    outcomes = [
+        _passes(f"{device}: {name}", run, _thread_counts(device))
+        for device in _devices()
+        for name, run in checks(device)
+    ]
     if not all(outcomes):
         typer.echo(f"error: {outcomes.count(False)} of {len(outcomes)} checks failed", err=True)
         raise typer.Exit(1)
     typer.echo(f"All {len(outcomes)} checks passed.")
 
 
-def _passes(name: str, run: Callable[[], None]) -> bool:
+def _thread_counts(device: torch.device) -> list[int]:
+    """One thread takes other paths through the CPU's kernels than several do."""
+    return sorted({torch.get_num_threads(), 1} if device.type == "cpu" else {torch.get_num_threads()})
+
+
+def _passes(name: str, run: Callable[[], None], thread_counts: list[int]) -> bool:
+    before = torch.get_num_threads()
     try:
-        with torch.random.fork_rng(devices=[]):  # the inputs are drawn on the CPU
-            torch.default_generator.manual_seed(0)
-            run()
+        for count in thread_counts:
+            torch.set_num_threads(count)
+            with torch.random.fork_rng(devices=[]):  # the inputs are drawn on the CPU
+                torch.default_generator.manual_seed(0)
+                run()
     except Exception as error:  # a kernel that doesn't build is a result too, and the others still get their turn
         typer.echo(f"FAILED  {name}\n{textwrap.indent(f'{type(error).__name__}: {error}', ' ' * 8)}")
         return False
+    finally:
+        torch.set_num_threads(before)
     typer.echo(f"ok      {name}")
     return True
 
