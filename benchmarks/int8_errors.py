@@ -128,7 +128,7 @@ def voices():
 
 
 def utterances():
-    tokenizer = Path(hf_hub_download(zoo.MODELS["kokoro"]["hub"], "tokenizer.json"))
+    tokenizer = Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "tokenizer.json"))
     tokens = json.loads(tokenizer.read_bytes())["model"]["vocab"]
     for sentence, styles in zip(SENTENCES, itertools.cycle(voices())):
         phonemes = subprocess.check_output(["espeak-ng", "-q", "--ipa", "-v", "en-us", sentence], encoding="utf-8")
