@@ -120,7 +120,7 @@ def written_from_configs():
             rescale(source, "-o", folder / "out", *[] if family else ["--inputs", folder / "images.npz"])
             kind = "transformers.AutoModelForCausalLM" if family else "diffusers.AutoencoderKL"
             feed = (
-                {"input_ids": torch.randint(256, (4, 64))} if family else {"sample": torch.rand(2, 3, 48, 48) * 2 - 1}
+                {"input_ids": torch.randint(256, (256, 64))} if family else {"sample": torch.rand(2, 3, 48, 48) * 2 - 1}
             )
             runs = [(source, dtype) for dtype in ("float32", "float16", "bfloat16")] + [(folder / "out", "float16")]
             expected, *others = stock(folder, kind, feed, *runs)
