@@ -172,6 +172,14 @@ def test_a_kernel_may_not_need_a_runtime_library():
         Kernel(arctangent)(torch.ones(1))
 
 
+@pytest.mark.parametrize("has_it", [False, True])
+def test_arms_dot_product_is_found_though_llvm_does_not_list_it(has_it, monkeypatch):
+    monkeypatch.setattr(llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(llvm, "get_host_cpu_features", lambda: llvm.FeatureMap(neon=True))
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"dot": has_it})
+    assert ("+dotprod" in choose_target(None).features.split(",")) == has_it
+
+
 def test_an_unknown_instruction_set_lists_the_known():
     assert choose_target(TARGET.isa).vector_bytes == TARGET.vector_bytes
     with pytest.raises(ValueError, match=f"'mmx'.*{TARGET.isa}"):

@@ -104,6 +104,8 @@ def choose_target(requested: str | None) -> Target:
         features = llvm.get_host_cpu_features()
     except RuntimeError:  # LLVM can't list them on every platform
         features = llvm.FeatureMap()
+    if torch.cpu.get_capabilities().get("dot"):  # Arm's dot product of bytes, which LLVM leaves out of its list
+        features["dotprod"] = True
     family = _BEST_FIRST.get(triple.split("-")[0].replace("arm64", "aarch64"), _UNKNOWN_PROCESSOR)
     usable = {isa.name: isa for isa in family if all(features.get(need) for need in isa.needs)}
     if not requested:
