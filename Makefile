@@ -4,7 +4,7 @@ BIN := .venv/bin
 PINS := requirements/constraints.txt
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint $(PINS)
 
-.PHONY: demo test lint bench setup
+.PHONY: demo test lint bench setup platforms windows aarch64 versions oldest newest
 .NOTPARALLEL:
 
 demo: .venv/has-demo
@@ -25,6 +25,22 @@ bench: setup
 	$(BIN)/python -m benchmarks $(ARGS)
 
 setup: .venv/has-test .venv/has-weights .venv/has-lint .venv/has-peers
+
+# These build their own environments, in .environments. See docs/platforms.md.
+platforms: windows aarch64
+versions: oldest newest
+
+windows:
+	OMP_NUM_THREADS=2 scripts/windows.sh -m fusewright info --check
+	scripts/windows.sh -m pytest -p no:cacheprovider @scripts/windows_tests.txt $(ARGS)
+
+aarch64: .venv/has-package
+	scripts/aarch64.sh --compile-ahead $(BIN)/python
+	OMP_NUM_THREADS=2 scripts/aarch64.sh -m fusewright info --check
+
+oldest newest:
+	scripts/versions.sh $@ -m fusewright info
+	scripts/versions.sh $@ -m pytest @scripts/version_tests.txt $(ARGS)
 
 .venv/has-package: pyproject.toml $(PINS)
 	$(PYTHON) -m venv .venv

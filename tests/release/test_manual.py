@@ -77,3 +77,9 @@ def test_the_example_for_torchrun():
     )
     first, *_, last = map(float, re.findall(r"loss ([\d.]+)", output))
     assert last < first / 2
+
+
+@pytest.mark.parametrize("listing", sorted((ROOT / "scripts").glob("*_tests.txt")), ids=name_of)
+def test_the_tests_that_other_platforms_run_still_exist(listing):
+    for path, _, name in (line.partition("::") for line in listing.read_text(encoding="utf-8").split()):
+        assert f"def {name or 'test_'}" in (ROOT / path).read_text(encoding="utf-8")
