@@ -1,3 +1,7 @@
+import copy
+import gc
+import weakref
+
 import pytest
 import torch
 from torch import nn
@@ -164,3 +168,41 @@ def test_torchs_tools_for_parametrisations_still_work():
         parametrize.remove_parametrizations(layer, "weight")
     assert type(layer) is nn.Linear
     assert_close(layer(x), expected)
+
+
+@pytest.mark.parametrize("hooked_first", [True, False], ids=["before", "after"])
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_weight_that_a_hook_assigns_serves_one_call(hooked_first, trains):
+    def halve(layer, _):
+        layer.weight = layer.weight * 0.5
+
+    plain, x, found = nn.Linear(6, 6), torch.ones(6), []
+    for switch in (fw.accelerate, lambda layer: layer):
+        layer = nn.utils.weight_norm(copy.deepcopy(plain))
+        steps = [lambda layer: layer.register_forward_pre_hook(halve), switch]
+        for step in steps if hooked_first else reversed(steps):
+            step(layer)
+        with torch.set_grad_enabled(trains):
+            ys = [layer(x).sum() for _ in range(3)]
+        found.append((ys, layer.weight_g, torch.autograd.grad(ys[-1], layer.weight_g) if trains else ()))
+    torch.testing.assert_close(*found)
+
+
+def test_a_hook_on_the_parametrisation_itself_runs():
+    layer, x = fw.accelerate(nn.utils.parametrizations.weight_norm(nn.Linear(6, 6, bias=False))), torch.ones(6)
+    before = layer(x)
+    layer.parametrizations.weight[0].register_forward_hook(lambda _, __, weight: 3 * weight)
+    torch.testing.assert_close(layer(x), 3 * before)
+
+
+@pytest.mark.parametrize("wrap", [fw.apply_weight_norm, lambda layer: fw.accelerate(nn.utils.weight_norm(layer))])
+def test_a_layer_is_freed_without_the_cycle_collector(wrap):
+    gc.disable()
+    try:
+        layer = wrap(nn.Linear(4, 4))
+        layer(torch.ones(4)).sum().backward()
+        alive = weakref.ref(layer)
+        del layer
+        assert alive() is None
+    finally:
+        gc.enable()

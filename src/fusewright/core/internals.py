@@ -191,8 +191,10 @@ def parametrization_cache() -> dict[tuple[int, str], Any] | None:
 def lone_parametrization(module: Any, name: str) -> dict[str, Any]:
     """The parameters of a chain, if reading the attribute would run one step on them and nothing else."""
     chain = module._modules["parametrizations"]._modules[name]
-    is_changed = chain._forward_pre_hooks or chain._forward_hooks or "forward" in chain.__dict__  # by offloading tools
-    return {} if is_changed or parametrize._cache_enabled or len(chain._modules) > 1 else chain._parameters
+    for part in (chain, chain._modules["0"]):
+        if part._forward_pre_hooks or part._forward_hooks or "forward" in part.__dict__:  # offloading tools set that
+            return {}
+    return {} if parametrize._cache_enabled or len(chain._modules) > 1 else chain._parameters
 
 
 def has_only_pre_hooks(module: nn.Module) -> bool:

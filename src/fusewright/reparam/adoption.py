@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
 
-from fusewright.core.internals import parameters_of
+from fusewright.core.internals import forward_pre_hooks_of, parameters_of
 from fusewright.reparam import classes, factors, torch_styles
 from fusewright.reparam.caching import current_weight
 from fusewright.reparam.op import check
@@ -28,7 +29,8 @@ def adopt(module: nn.Module) -> list[Outcome]:
     for name, hook in torch_styles.hooks(module).items():
         if name not in rules_of(module):
             v, g = (parameters_of(module).get(name + suffix) for suffix in ("_v", "_g"))
-            outcomes.append(Outcome(name, reason := _obstacle(hook, torch_styles.Hook, v, g)))
+            reason = _obstacle(hook, torch_styles.Hook, v, g) or _later_hook(module, hook)
+            outcomes.append(Outcome(name, reason))
             if v is not None and reason is None:
                 vars(module).pop(name, None)
                 classes.add_rule(module, Normalised(name, our_dim(hook.dim, v)))
@@ -55,6 +57,14 @@ def _obstacle(norm: Any, expected: type, v: Any, g: Any) -> str | None:
     except (TypeError, ValueError) as error:
         return str(error)
     return None
+
+
+def _later_hook(module: nn.Module, hook: torch_styles.Hook) -> str | None:
+    """It may change the weight in place for one call, and here that would last."""
+    hooks = list(forward_pre_hooks_of(module).values())
+    later = hooks[next(place for place, other in enumerate(hooks) if other is hook) :]
+    ours = (torch_styles.Hook, BasePruningMethod)
+    return None if all(isinstance(other, ours) for other in later) else "a later pre-hook may change it for each call"
 
 
 class AdoptedHook(torch_styles.Hook):

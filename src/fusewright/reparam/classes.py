@@ -28,6 +28,7 @@ from fusewright.reparam.rules import Custom, Normalised, Parametrised, Rule, fro
 
 PICKLE_FORMAT = 1
 LAST_READS = "_last_reads"  # on a layer that had torch's hook: the weights that its last forward pass used
+_FOR_THIS_CALL = "_weights_for_this_call"  # on such a layer, while it is called: what was assigned meanwhile
 
 # TorchScript compiles a property from its source, and takes only literal attribute names.
 _GETTER = """\
@@ -50,15 +51,17 @@ def plain_class(module: nn.Module) -> type[nn.Module]:
 def set_class(module: nn.Module, plain: type, rules: Iterable[Rule] | None = None) -> None:
     """Put the module on `plain`, with its parametrisations and with `rules`, by default those that it has."""
     rules = tuple(rules_of(module).values() if rules is None else rules)
+    base = _wrapped_class(plain, rules, _flat_names(vars(module))) if rules else plain
+    module.__class__ = _overlaid(type(module), base, rules)
 
-    def rebuilt(cls: type) -> type:
-        if not _is_overlay(cls):
-            return _wrapped_class(plain, rules, _flat_names(vars(module))) if rules else plain
-        base = rebuilt(cls.__bases__[-1])
-        ours = {rule.name: getattr(base, rule.name) for rule in rules if rule.name in vars(cls)}
-        return type(cls)(cls.__name__, (*cls.__bases__[:-1], base), {**vars(cls), **ours})
 
-    module.__class__ = rebuilt(type(module))
+def _overlaid(cls: type, base: type, rules: tuple[Rule, ...]) -> type:
+    """`base`, under copies of the overlays that `cls` has."""
+    if not _is_overlay(cls):
+        return base
+    base = _overlaid(cls.__bases__[-1], base, rules)
+    ours = {rule.name: getattr(base, rule.name) for rule in rules if rule.name in vars(cls)}
+    return type(cls)(cls.__name__, (*cls.__bases__[:-1], base), {**vars(cls), **ours})
 
 
 def _flat_names(state: Mapping[str, Any]) -> tuple[str, ...]:
@@ -134,9 +137,21 @@ class Wrapped(nn.Module):
         self.__class__ = self._plain_class  # type: ignore[assignment]  # `type(layer)(...)` makes a plain layer
         type(self).__init__(self, *args, **kwargs)
 
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """Under torch's hook, a weight that a later hook or `forward` assigns serves one call, as a mask needs."""
+        if is_dynamo_compiling() or not self._forward_pre_hooks or _FOR_THIS_CALL in self.__dict__:
+            return super()._call_impl(*args, **kwargs)
+        self.__dict__[_FOR_THIS_CALL] = {}
+        try:
+            return super()._call_impl(*args, **kwargs)
+        finally:
+            self.__dict__.pop(_FOR_THIS_CALL, None)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if (rule := self._weight_rules.get(name)) is None:
             super().__setattr__(name, value)
+        elif (assigned := self.__dict__.get(_FOR_THIS_CALL)) is not None and name in torch_styles.hooks(self):
+            assigned[name] = value
         elif writes.is_computed(value) and value.computed_by[2] is None and (other := writes.owner(value)) is not None:
             self._tie(rule, other, value)
         elif isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad and value.is_leaf):
@@ -178,8 +193,8 @@ class Wrapped(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         records = [rule.record() for rule in self._weight_rules.values()]
         all_ours = set(getattr(self, "parametrizations", ())) <= set(self._weight_rules)  # else torch refuses
-        state = (super() if all_ours else self).__getstate__()
-        state = {key: value for key, value in state.items() if key != LAST_READS} if type(state) is dict else state
+        state, passing = (super() if all_ours else self).__getstate__(), (LAST_READS, _FOR_THIS_CALL)
+        state = {key: value for key, value in state.items() if key not in passing} if type(state) is dict else state
         return unpickle, (PICKLE_FORMAT, self._plain_class, records, _flat_names(vars(self))), state
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -290,6 +305,8 @@ class Recurrent(Resettable):
 
 def _read(layer: nn.Module, rule: Rule) -> Tensor:
     """What the attribute gives."""
+    if not is_dynamo_compiling() and rule.name in (assigned := layer.__dict__.get(_FOR_THIS_CALL, ())):
+        return assigned[rule.name]
     return writes.watched(_current(layer, rule), (weakref.ref(layer), rule, None))
 
 
@@ -323,9 +340,9 @@ def _stamp(g: Any, v: Any) -> tuple[Any, ...] | None:
 
 
 def _flat_weights(layer: nn.RNNBase) -> list[Tensor]:
-    rules = rules_of(layer)
+    rules, assigned = rules_of(layer), () if is_dynamo_compiling() else layer.__dict__.get(_FOR_THIS_CALL, ())
     return [
-        _current(layer, rules[name]) if name in rules else getattr(layer, name)
+        _current(layer, rules[name]) if name in rules and name not in assigned else getattr(layer, name)
         for name in internals.flat_weight_names_of(layer)
     ]
 
