@@ -215,7 +215,7 @@ def _memory(kind, width):
 
 def conversion_memory():
     yield "checkpoint", "size", "peak memory", "ratio"
-    sizes = {"bfloat16": (640, 2032), "float32": (448, 1424), "ONNX": (448, 1424), EXPERTS: (448,)}
+    sizes = {"bfloat16": (640, 2032), "float32": (448, 1424), "ONNX": (448, 1424), EXPERTS: (448, 1472)}
     for kind, widths in sizes.items():
         yield from (_memory(kind, width) for width in widths)
 

@@ -8,6 +8,7 @@ import typer
 
 from fusewright.cli.messages import printable
 from fusewright.cli.stored_models import Inputs, Model, Prompts, at_work, request_for
+from fusewright.conversion.pages import give_back_large_blocks
 from fusewright.conversion.repairing import audit_source, open_source
 
 _OVERFLOWS, _FAILED = 1, 2
@@ -24,6 +25,7 @@ def audit(
     with at_work(_FAILED) as progress:
         if plot and not importlib.util.find_spec("matplotlib"):
             raise ValueError('--plot needs matplotlib, from the extra "plot": pip install "fusewright[plot]"')
+        give_back_large_blocks()
         request = request_for(prompt, inputs)
         report = audit_source(open_source(model, progress), request, progress)
         typer.echo(report.to_json() if json else printable(report))

@@ -8,6 +8,7 @@ import typer
 
 from fusewright.cli.messages import printable
 from fusewright.cli.stored_models import Inputs, Model, Prompts, at_work, request_for
+from fusewright.conversion.pages import give_back_large_blocks
 from fusewright.conversion.repairing import check_output, open_source, rescale_source
 
 
@@ -29,6 +30,7 @@ def rescale(
         if not 1 <= headroom < math.inf:
             raise ValueError(f"--headroom must be a finite number, 1 or more: got {headroom}")
         check_output(output)
+        give_back_large_blocks()
         request = request_for(prompt, inputs)
         report = rescale_source(open_source(model, progress, allow_unreached), request, output, headroom, progress)
     typer.echo(printable(report))

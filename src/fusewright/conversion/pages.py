@@ -5,6 +5,7 @@ Any system takes such pages back when it runs short. This keeps them from crowdi
 
 import ctypes
 import mmap
+import platform
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,16 @@ from fusewright.core.internals import read_address
 from fusewright.precision.replicas import extent
 
 _AROUND = 2 << 20  # a fault maps the pages around it too, up to a huge page
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_OWN_MAPPING = 3 << 20  # more than a converted block, whose memory is worth using again
+
+
+def give_back_large_blocks() -> None:
+    """For the rest of the process. glibc would keep the freed copies of whole layers, as of a mixture's experts."""
+    if platform.libc_ver()[0] == "glibc":
+        _libc().mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING)
+        _libc().mallopt(_M_TRIM_THRESHOLD, 4 * _OWN_MAPPING)
 
 
 class Pages:
