@@ -59,7 +59,10 @@ def test_int8_is_compared_with_float32(tmp_path):
     error = (fw.compile(path, weights=torch.int8)(x) - exact).norm() / exact.norm()
     assert 1e-3 < error < 2e-2
     assert re.search(rf"output 0 against float32: at most [\d.]+, {error:.2%} in norm", result.output)
-    assert (result.exit_code, "ours, float32" in result.output) == (0, True)
+    assert (result.exit_code, "ours, float32" in result.output, "changes no" in result.output) == (0, True, False)
+
+    need("onnxruntime.quantization").quantize_dynamic(path, quantised := tmp_path / "quantised.onnx")
+    assert "changes no weight" in check(quantised, "--weights", "int8").output
 
 
 def test_without_onnx_runtime(model, monkeypatch):

@@ -76,7 +76,10 @@ def _report(
     calls: dict[str, Callable[[], Any]] = {"fusewright": lambda: model.run(feed)}
     if storage:
         with compile_progress():
-            calls["ours, float32"] = functools.partial(compile_onnx(path, None).run, feed)
+            plain = compile_onnx(path, None)
+        calls["ours, float32"] = functools.partial(plain.run, feed)
+        if plain.listing() == model.listing():
+            say("--weights changes no weight of this file. If it is quantised already, check its float32 original.")
         for number, pair in enumerate(zip(ours, calls["ours, float32"](), strict=True)):
             say(f"error of output {number} against float32: {_error(*pair)}")
         if given.keys() < feed.keys():
@@ -131,7 +134,8 @@ def _error(found: np.ndarray, exact: np.ndarray) -> str:
     is_finite = np.isfinite(exact)
     a, b = found[is_finite].astype(np.float64), exact[is_finite].astype(np.float64)
     relative = f", {np.linalg.norm(a - b) / np.linalg.norm(b):.2%} in norm" if b.any() else ""
-    return f"at most {_difference(found, exact):.3g}{relative}"
+    lone = np.count_nonzero(np.isnan(found) != np.isnan(exact))
+    return f"at most {_difference(found, exact):.3g}{relative}" + (f", and {lone} NaN on one side only" if lone else "")
 
 
 def _latencies(calls: dict[str, Callable[[], Any]]) -> dict[str, float]:
