@@ -33,6 +33,8 @@ class Saved(NamedTuple):
 
     def in_order(self, gradients: Gradients) -> list[Any]:
         """One for each wanted tensor."""
+        if unknown := gradients.keys() - set(self.inputs._fields):
+            raise ValueError(f"a backward pass gave gradients for {sorted(unknown)}, which are not among the arguments")
         named = [gradients.get(name) for name in self.inputs._fields]
         return those(beside_tensors(self.inputs, named), self.flags())
 
