@@ -303,3 +303,21 @@ def test_bad_input(tmp_path):
     assert "lacks weights" in refused(tmp_path, "audit", source)
     (source / "model.safetensors").write_bytes(b"half a download")
     assert "can't be loaded" in refused(tmp_path, "audit", source)
+
+
+def test_a_head_is_never_lost_or_wrong_in_silence(tmp_path):
+    """Without `architectures`, the folder is taken for a backbone."""
+    untied = saved(small_decoder("qwen2", tie_word_embeddings=False), tmp_path / "untied", architectures=None)
+    assert "lm_head.weight" in command("rescale", untied, "-o", tmp_path / "lost", status=1).stderr
+
+    model = qwen2()
+    report = command("rescale", saved(model, tmp_path, architectures=None), "-o", tmp_path / "backbone").stdout
+    assert "can't serve as a head" in report
+    _, loading = type(model).from_pretrained(tmp_path / "backbone", output_loading_info=True)
+    assert set(loading["missing_keys"]) == {"lm_head.weight"}
+
+
+def test_a_prompt_that_is_cut_is_reported(tmp_path):
+    tokenizer = require("transformers").AutoTokenizer.from_pretrained(with_tokenizer(tmp_path))
+    assert text_samples(tokenizer, ["one two three"], 9, 3, True).description == "your prompts"
+    assert text_samples(tokenizer, ["one two three"], 9, 2, True).description == "the first 2 tokens of your prompts"

@@ -179,3 +179,13 @@ def test_bad_input(tmp_path):
     for message, arguments in cases:
         assert message in refused(tmp_path, "rescale", *arguments, "-o", tmp_path / "out.onnx")
     assert "never overwritten" in refused(tmp_path, "rescale", source, *inputs, "-o", source)
+
+
+def test_empty_inputs_are_refused_and_a_default_input_is_reported(tmp_path):
+    onnx, proto = need("onnx"), export(mlp(), torch.randn(4, 8), dynamic={"x": [0]})
+    weight = proto.graph.initializer[0]
+    proto.graph.input.append(onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
+    rest = "-o", tmp_path / "out.onnx"
+    assert "only empty ones" in command("rescale", *stored(proto, tmp_path, x=normal(0, 8)), *rest, status=1).stderr
+    report = command("rescale", *stored(proto, tmp_path, x=normal(16, 8)), *rest).stdout
+    assert f"such as {weight.name}, are now constants" in report

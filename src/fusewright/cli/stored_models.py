@@ -28,8 +28,8 @@ def request_for(prompts: list[str] | None, inputs: Path | None) -> Request:
     if prompts and inputs:
         raise ValueError("give --prompt or --inputs, not both")
     arrays = read_arrays(inputs)
-    if inputs and not arrays:
-        raise ValueError(f"{inputs} holds no arrays")
+    if inputs and not any(array.size for array in arrays.values()):
+        raise ValueError(f"{inputs} holds no arrays, or only empty ones")
     return Request(prompts or [], as_feed(arrays))
 
 
@@ -40,8 +40,10 @@ def at_work(failure: int) -> Iterator[Progress]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))  # the libraries' are for programmers
         if threading.current_thread() is threading.main_thread():  # so that a kill leaves no half-written files
-            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-            stack.callback(signal.signal, signal.SIGTERM, before)
+            for kill in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
+                if signal.getsignal(kill) is not signal.SIG_IGN:  # as `nohup` leaves it
+                    before = signal.signal(kill, lambda number, _: sys.exit(128 + number))
+                    stack.callback(signal.signal, kill, before)
         try:
             yield lambda step: tell(f"{time.monotonic() - start:3.0f} s", step)
         except (ValueError, OSError, ImportError, MemoryError) as error:

@@ -124,7 +124,16 @@ class Folder:
                     outputs = self.run(feeds, torch.float16, held(exact))
                     yield Attempt(reference.closeness(outputs), exact, solver.headroom(solution))
 
-        best = search.preferred(search.until_good(attempts()), graph, solver, torch.float16)
+        found = search.until_good(attempts())
+        try:
+            best = search.preferred(found, graph, solver, torch.float16)
+        except ValueError as error:
+            if not tried or any(held(exact) == exact for exact in tried):
+                raise
+            raise ValueError(
+                f"{error} The cause may also be an eps that has no setting in the config, and so can't be scaled in "
+                "a folder. `fw.rescale` can scale it in memory."
+            ) from None
         changes = held(best.changes)
         if changes:
             self._check_reached()
@@ -136,6 +145,8 @@ class Folder:
         sources = (moved and saving.eps_sources(self._model)) or {}
         with self._replica(torch.float16, changes) as replica:
             saving.set_config(replica, {sources[name]: getattr(*owner(replica, name)) for name in moved})
+            if self._embedding_exponent(changes) and self._lends_embedding():
+                replica.config.tie_word_embeddings = False  # its logits would be wrong, and now the loader warns
             hub.save(replica, self.path, path)
 
     def run_written(self, path: Path, feeds: Sequence[Feed]) -> Outputs:
@@ -204,6 +215,17 @@ class Folder:
             notes.append(
                 f"The embedding is scaled by 2^{exponent}, so `inputs_embeds` from elsewhere need that factor."
             )
+            if (
+                getattr(self._model.get_output_embeddings(), "weight", None)
+                is self._model.get_input_embeddings().weight
+            ):
+                notes.append(
+                    f"The head shares it, so the last hidden state, as `AutoModel` gives, is scaled by 2^{-exponent}."
+                )
+            elif getattr(self._model.config, "tie_word_embeddings", False):
+                notes.append(
+                    "So it can't serve as a head. To keep one, name its class in the source's `architectures`."
+                )
         if held and self._unreached:
             notes.append(f"Never reached, so what uses them may be wrong: {_some(self._unreached)}.")
         if self._unused:
@@ -215,6 +237,12 @@ class Folder:
             return 0
         table = self._model.get_input_embeddings().weight
         return sum(each.exponent for each in changes if getattr(*owner(self._model, each.name)) is table)
+
+    def _lends_embedding(self) -> bool:
+        """Whether it has no head, but a class with one would take the embedding for it."""
+        model = self._model
+        is_tied = len(list(model.parameters())) < len(list(model.named_parameters(remove_duplicate=False)))
+        return getattr(model.config, "tie_word_embeddings", False) and not is_tied
 
     def _answer(self, feed: Feed) -> Tensor:
         def generate(batch: Batch) -> Tensor:

@@ -13,7 +13,18 @@ from torch import nn
 from fusewright.conversion.shards import write_shards
 from fusewright.conversion.spilling import Spill
 
-_COMPANIONS = ("*.json", "*.jinja", "*.model", "*.spm", "*.tiktoken", "*.txt", "*.codes", "LICENSE*", "NOTICE*")
+_COMPANIONS: tuple[str, ...] = (
+    "*.json",
+    "*.jinja",
+    "*.model",
+    "*.spm",
+    "*.tiktoken",
+    "*.txt",
+    "*.codes",
+    "LICENSE*",
+    "NOTICE*",
+)
+_COMPANIONS += ("README.md",)  # the model card has the licence too
 _COMPANION_FOLDERS = ("[0-9]_*", "additional_chat_templates")  # the first are sentence-transformers' pooling and heads
 _WEIGHTS = ("model.safetensors", "model-*.safetensors", "diffusion_pytorch_model.safetensors", "diffusion_*-of-*")
 _OLD_WEIGHTS = ("pytorch_model.bin", "pytorch_model-*.bin", "diffusion_pytorch_model.bin")
@@ -61,7 +72,13 @@ def load(folder: Path) -> tuple[Any, list[str]]:
         raise ValueError(f"{folder} can't be loaded: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"{folder} lacks weights of {type(model).__name__}, such as {missing[0]}")
-    return model.eval(), sorted(report["unexpected_keys"])
+    unused = sorted(report["unexpected_keys"])
+    if unused and not (is_diffusers or settings.get("architectures")):
+        raise ValueError(
+            f"{folder}'s config.json names no class, and {type(model).__name__} would lose weights such as "
+            f'{unused[0]}. Add "architectures": ["...ForCausalLM"], or whichever class loads them.'
+        )
+    return model.eval(), unused
 
 
 def save(model: Any, source: Path, folder: Path) -> None:

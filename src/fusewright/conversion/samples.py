@@ -66,9 +66,12 @@ def text_samples(tokenizer: Any, prompts: Sequence[str], vocabulary: int, longes
         if max(map(max, rows)) >= vocabulary:
             raise ValueError(f"the tokenizer is not this model's: it gives ids beyond its {vocabulary:,}")
         pad = tokenizer.pad_token_id or 0
-        return _padded(rows, pad if pad < vocabulary else 0, min(longest, tokenizer.model_max_length))
+        return _padded(rows, pad if pad < vocabulary else 0, most)
 
-    measured, names = [encode([prompt]) for prompt in prompts], ["your prompts"] * bool(prompts)
+    most = min(longest, tokenizer.model_max_length)
+    is_cut = any(len(tokenizer(prompt)["input_ids"]) > most for prompt in prompts)
+    measured = [encode([prompt]) for prompt in prompts]
+    names = [f"the first {most:,} tokens of your prompts" if is_cut else "your prompts"] * bool(prompts)
     if not (prompts and alone):
         measured, names = [*measured, *map(encode, _MEASURED)], [*names, "built-in prompts"]
         if tokenizer.chat_template:
@@ -94,8 +97,9 @@ def given_samples(feeds: Sequence[Feed], can_split: bool, alone: bool) -> Sample
 
 def as_feed(arrays: Mapping[str, np.ndarray]) -> Feed:
     for name, array in arrays.items():
-        if array.dtype.kind not in "biuf" or (array.dtype.kind == "f" and np.isnan(array).any()):
-            raise ValueError(f"the input {name!r} must hold numbers: it has NaN, or is of the type {array.dtype}")
+        if array.dtype.kind not in "biuf" or np.isnan(array).any():
+            cause = "has NaN" if array.dtype.kind == "f" else f"is of the type {array.dtype}"
+            raise ValueError(f"the input {name!r} must hold numbers: it {cause}")
     return {name: torch.from_numpy(array.astype(array.dtype.newbyteorder("="))) for name, array in arrays.items()}
 
 

@@ -92,7 +92,9 @@ class OnnxSource:
 
         best = search.preferred(search.until_good(attempts()), graph, solvers[0], torch.float16)
         self._wide = next(wide for attempt, wide in rounds if attempt is best)
-        return Repair(best, [self._listing()])
+        fixed = {each.name for each in self._file.proto.graph.input} - {each.name for each in self._file.inputs}
+        note = f"{len(fixed)} input(s) with an initializer, such as {min(fixed, default='')}, are now constants."
+        return Repair(best, [*[note] * bool(fixed), self._listing()])
 
     def write(self, repair: Repair, path: Path) -> None:
         self._write(repair.attempt.changes, self._wide, path)
