@@ -12,6 +12,7 @@ from fusewright.core import language as fl
 from fusewright.core.kernel import Kernel
 from fusewright.core.language import ceil_div, inline, native
 from fusewright.core.plans import Plan
+from fusewright.core.target import TARGET
 from fusewright.core.threads import threads_for
 from fusewright.reparam.cpu import scaling
 from fusewright.reparam.cpu.scaling import DOTS, GAINS, PARALLELS, SQUARES, STRETCH, UNROLLED, Operands, apply
@@ -20,6 +21,7 @@ _VALUES_PER_THREAD = 16_384  # fewer don't repay waking a thread
 _GROUP = 32  # slices whose factors are found together, so that they share the wait for a root and a division
 _GROUP_VALUES = 1024  # short turns of reading and of writing keep memory busy with both
 _ALIGNED_RUN = 192  # a run of this many values repays the extra vector that aligns its stores
+_WHOLE_LINES = 4  # runs that share no cache line stream so well that a tensor this much smaller gains by it
 
 
 def launch(plan: Plan, batch: list[Operands]) -> None:
@@ -30,7 +32,10 @@ def launch(plan: Plan, batch: list[Operands]) -> None:
         inner=torch.tensor(lists.inner, device="cpu"), backward=batch[0].backward, copies=batch[0].copies
     )
     threads = min(threads_for(values, _VALUES_PER_THREAD), slices)
-    plan.launch(by_slices, lists, values, threads, values * batch[0].v.dtype.itemsize >= scaling.UNCACHED_BYTES)
+    itemsize = batch[0].v.dtype.itemsize
+    splits_lines = any(each.inner * itemsize % TARGET.cache_line for each in batch)
+    large = values * itemsize * (1 if splits_lines else _WHOLE_LINES) >= scaling.UNCACHED_BYTES
+    plan.launch(by_slices, lists, values, threads, large)
 
 
 @Kernel
