@@ -20,9 +20,7 @@ GAINS, PARALLELS = range(2)  # the rows of a table of factors
 UNROLLED = 4  # vectors in one turn of a loop
 STRETCH = 4096  # values summed in the arithmetic type before they join a float64 total; this bounds the error
 BAND = 32  # the same for rows, or runs
-UNCACHED_BYTES = (
-    TARGET.l3_bytes // 8
-)  # a training step has four tensors of this size, and other cores use the cache too
+UNCACHED_BYTES = TARGET.l3_bytes // 2  # a tensor of this size is gone from the caches before its next reader comes
 
 _LINE_BITS = 8 * TARGET.cache_line
 _EXPONENT_BITS = 0x7FF << 52
