@@ -44,4 +44,5 @@ with torch.no_grad():
     scores = fw.set_metrics(model.module(radii), rings(radii), group=dist.group.WORLD)
 if dist.get_rank() == 0:
     print(scores)
+dist.barrier()  # gloo's threads may still hold the last tensors, and would abort if Python shut down first
 dist.destroy_process_group()
