@@ -183,8 +183,17 @@ class Node:
 
     def __init__(self, operator: Operator, arguments: Sequence[Any], flags: Sequence[bool]) -> None:
         """`flags` says, for each tensor among the arguments, whether it needs a gradient."""
-        self._operator, self._arguments, self._flags = operator, blanked(arguments), flags
-        self._plans = Plans(self._plan, self._check)
+        settings = blanked(arguments)
+
+        def saved(tensors: Results, grads: Results) -> Saved:
+            return operator.schema.saved(filled(settings, tensors), tensors[len(flags) :], grads, flags)
+
+        # Bound methods would make a cycle, and a dropped plan would then wait for a full garbage collection.
+        self._plans = Plans(
+            lambda plan, *passed: (None, *operator._plan_backward(plan, saved(*passed))),
+            lambda *passed: operator._check_backward(saved(*passed)),
+        )
+        self._operator, self._flags, self._saved = operator, flags, saved
 
     def recording(self, tensors: Sequence[Any], results: Results) -> tuple[Any, ...]:
         """The arguments of the autograd function. Differentiable results aren't saved, so they may change in place."""
@@ -203,16 +212,6 @@ class Node:
 
     def _on_gpu(self, tensors: Results) -> bool:
         return self._operator._gpu is not None and serves(tensors[0])
-
-    def _saved(self, tensors: Results, grads: Results) -> Saved:
-        arguments, outputs = filled(self._arguments, tensors), tensors[len(self._flags) :]
-        return self._operator.schema.saved(arguments, outputs, grads, self._flags)
-
-    def _check(self, tensors: Results, grads: Results) -> None:
-        self._operator._check_backward(self._saved(tensors, grads))
-
-    def _plan(self, plan: Plan, tensors: Results, grads: Results) -> Results:
-        return None, *self._operator._plan_backward(plan, self._saved(tensors, grads))
 
 
 def _autograd_function(name: str) -> Callable[..., Any]:
