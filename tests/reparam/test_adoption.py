@@ -1,6 +1,9 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -170,22 +173,64 @@ def test_torchs_tools_for_parametrisations_still_work():
     assert_close(layer(x), expected)
 
 
-@pytest.mark.parametrize("hooked_first", [True, False], ids=["before", "after"])
-@pytest.mark.parametrize("trains", [True, False])
-def test_a_weight_that_a_hook_assigns_serves_one_call(hooked_first, trains):
-    def halve(layer, _):
-        layer.weight = layer.weight * 0.5
+def assign(layer, *_):
+    layer.weight = layer.weight * 0.5
 
-    plain, x, found = nn.Linear(6, 6), torch.ones(6), []
-    for switch in (fw.accelerate, lambda layer: layer):
-        layer = nn.utils.weight_norm(copy.deepcopy(plain))
-        steps = [lambda layer: layer.register_forward_pre_hook(halve), switch]
-        for step in steps if hooked_first else reversed(steps):
-            step(layer)
-        with torch.set_grad_enabled(trains):
-            ys = [layer(x).sum() for _ in range(3)]
-        found.append((ys, layer.weight_g, torch.autograd.grad(ys[-1], layer.weight_g) if trains else ()))
-    torch.testing.assert_close(*found)
+
+def write(layer, *_):
+    with torch.no_grad():
+        layer.weight[0].mul_(0.5)
+
+
+def write_data(layer, *_):
+    layer.weight.data *= 0.5
+
+
+def in_forward(layer, change):
+    def forward(x):
+        change(layer)
+        return nn.Linear.forward(layer, x)
+
+    layer.forward = forward
+
+
+PLACES = {
+    "later hook": nn.Module.register_forward_pre_hook,
+    "earlier hook": partial(nn.Module.register_forward_pre_hook, prepend=True),
+    "forward hook": nn.Module.register_forward_hook,
+    "forward": in_forward,
+}
+
+
+def three_calls(layer, call, x):
+    ys = [call(x).sum() for _ in range(3)]
+    return ys, layer.weight_g, layer.weight_v, gradients(ys[-1], layer) if ys[-1].requires_grad else ()
+
+
+@pytest.mark.parametrize("change", [assign, write, write_data])
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("how", ["hooked first", "training", "inference", "cached", "compiled"])
+def test_a_change_to_the_weight_during_a_call_lasts_for_that_call(change, place, how):
+    plain, x = build("linear")
+    theirs, ours = torch_hook(copy.deepcopy(plain)), torch_hook(plain)
+    for layer in (theirs, ours if how == "hooked first" else fw.accelerate(ours)):
+        PLACES[place](layer, change)
+    adopt(ours)
+    assert type(ours) is not nn.Linear
+    torch.compiler.reset()
+    with torch.set_grad_enabled(how != "inference"), fw.cached_weights(ours) if how == "cached" else nullcontext():
+        found = three_calls(ours, torch.compile(ours, backend="eager") if how == "compiled" else ours, x)
+        assert_close(found, three_calls(theirs, theirs, x))
+
+
+def test_a_call_on_another_thread_keeps_its_weight_to_itself():
+    layer, x = build("linear")
+    expected, seen = fw.accelerate(torch_hook(layer)).weight.clone(), []
+    layer.register_forward_pre_hook(assign)
+    with ThreadPoolExecutor(1) as pool:
+        layer.register_forward_pre_hook(lambda *_: seen.append(pool.submit(getattr, layer, "weight").result()))
+        layer(x)
+    assert_close(seen, [expected])
 
 
 def test_a_hook_on_the_parametrisation_itself_runs():

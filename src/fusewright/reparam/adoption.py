@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.prune import BasePruningMethod
 
-from fusewright.core.internals import forward_pre_hooks_of, parameters_of
+from fusewright.core.internals import parameters_of
 from fusewright.reparam import classes, factors, torch_styles
 from fusewright.reparam.caching import current_weight
+from fusewright.reparam.calls import call_that_owns
 from fusewright.reparam.op import check
 from fusewright.reparam.rules import Normalised, Parametrised, rules_of
 from fusewright.reparam.torch_styles import our_dim
@@ -29,8 +29,7 @@ def adopt(module: nn.Module) -> list[Outcome]:
     for name, hook in torch_styles.hooks(module).items():
         if name not in rules_of(module):
             v, g = (parameters_of(module).get(name + suffix) for suffix in ("_v", "_g"))
-            reason = _obstacle(hook, torch_styles.Hook, v, g) or _later_hook(module, hook)
-            outcomes.append(Outcome(name, reason))
+            outcomes.append(Outcome(name, reason := _obstacle(hook, torch_styles.Hook, v, g)))
             if v is not None and reason is None:
                 vars(module).pop(name, None)
                 classes.add_rule(module, Normalised(name, our_dim(hook.dim, v)))
@@ -59,20 +58,14 @@ def _obstacle(norm: Any, expected: type, v: Any, g: Any) -> str | None:
     return None
 
 
-def _later_hook(module: nn.Module, hook: torch_styles.Hook) -> str | None:
-    """It may change the weight in place for one call, and here that would last."""
-    hooks = list(forward_pre_hooks_of(module).values())
-    later = hooks[next(place for place, other in enumerate(hooks) if other is hook) :]
-    ours = (torch_styles.Hook, BasePruningMethod)
-    return None if all(isinstance(other, ours) for other in later) else "a later pre-hook may change it for each call"
-
-
 class AdoptedHook(torch_styles.Hook):
     """Computes nothing, as the weight is now a property. `torch.nn.utils.remove_weight_norm` looks for it."""
 
     def __call__(self, module: nn.Module, inputs: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
             module.__dict__[classes.LAST_READS] = {}
+        if call := call_that_owns(module, self.name):
+            call.weights.pop(self.name, None)  # torch's would overwrite what earlier hooks did
 
     def remove(self, module: nn.Module) -> None:
         rule = rules_of(module)[self.name]

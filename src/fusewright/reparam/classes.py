@@ -23,12 +23,12 @@ from fusewright.core.dispatch import transformation
 from fusewright.core.internals import parameters_of, version_of
 from fusewright.reparam import checkpoints, factors, torch_styles, writes
 from fusewright.reparam.caching import current_weight, thaw
+from fusewright.reparam.calls import Call, call_that_owns, of_this_thread
 from fusewright.reparam.reference import scriptable_weight_norm
 from fusewright.reparam.rules import Custom, Normalised, Parametrised, Rule, from_record, is_sharded, rules_of, set_data
 
 PICKLE_FORMAT = 1
 LAST_READS = "_last_reads"  # on a layer that had torch's hook: the weights that its last forward pass used
-_FOR_THIS_CALL = "_weights_for_this_call"  # on such a layer, while it is called: what was assigned meanwhile
 
 # TorchScript compiles a property from its source, and takes only literal attribute names.
 _GETTER = """\
@@ -138,20 +138,22 @@ class Wrapped(nn.Module):
         type(self).__init__(self, *args, **kwargs)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        """Under torch's hook, a weight that a later hook or `forward` assigns serves one call, as a mask needs."""
-        if is_dynamo_compiling() or not self._forward_pre_hooks or _FOR_THIS_CALL in self.__dict__:
+        """Dynamo needs no `Call`. A change to a weight breaks its graph, and inside `try` that leaves this to Python."""
+        if not self._forward_pre_hooks:
             return super()._call_impl(*args, **kwargs)
-        self.__dict__[_FOR_THIS_CALL] = {}
+        if opens := not is_dynamo_compiling():
+            of_this_thread.calls = Call(self, torch.is_grad_enabled(), {}), *of_this_thread.calls
         try:
             return super()._call_impl(*args, **kwargs)
         finally:
-            self.__dict__.pop(_FOR_THIS_CALL, None)
+            if opens:
+                of_this_thread.calls = of_this_thread.calls[1:]
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (rule := self._weight_rules.get(name)) is None:
             super().__setattr__(name, value)
-        elif (assigned := self.__dict__.get(_FOR_THIS_CALL)) is not None and name in torch_styles.hooks(self):
-            assigned[name] = value
+        elif call := call_that_owns(self, name):
+            call.weights[name] = value
         elif writes.is_computed(value) and value.computed_by[2] is None and (other := writes.owner(value)) is not None:
             self._tie(rule, other, value)
         elif isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad and value.is_leaf):
@@ -193,8 +195,8 @@ class Wrapped(nn.Module):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         records = [rule.record() for rule in self._weight_rules.values()]
         all_ours = set(getattr(self, "parametrizations", ())) <= set(self._weight_rules)  # else torch refuses
-        state, passing = (super() if all_ours else self).__getstate__(), (LAST_READS, _FOR_THIS_CALL)
-        state = {key: value for key, value in state.items() if key not in passing} if type(state) is dict else state
+        state = (super() if all_ours else self).__getstate__()
+        state = {key: value for key, value in state.items() if key != LAST_READS} if type(state) is dict else state
         return unpickle, (PICKLE_FORMAT, self._plain_class, records, _flat_names(vars(self))), state
 
     def __prepare_scriptable__(self) -> nn.Module:
@@ -305,9 +307,13 @@ class Recurrent(Resettable):
 
 def _read(layer: nn.Module, rule: Rule) -> Tensor:
     """What the attribute gives."""
-    if not is_dynamo_compiling() and rule.name in (assigned := layer.__dict__.get(_FOR_THIS_CALL, ())):
-        return assigned[rule.name]
-    return writes.watched(_current(layer, rule), (weakref.ref(layer), rule, None))
+    if not (call := call_that_owns(layer, rule.name)):
+        return writes.watched(_current(layer, rule), (weakref.ref(layer), rule, None))
+    # It is computed even where the call has one, since a checkpoint must save the same tensors when it runs again.
+    with torch.set_grad_enabled(call.has_gradients):
+        return call.weights.setdefault(
+            rule.name, writes.watched(_current(layer, rule), (weakref.ref(layer), rule, None))
+        )
 
 
 def _current(layer: nn.Module, rule: Rule) -> Tensor:
@@ -340,11 +346,16 @@ def _stamp(g: Any, v: Any) -> tuple[Any, ...] | None:
 
 
 def _flat_weights(layer: nn.RNNBase) -> list[Tensor]:
-    rules, assigned = rules_of(layer), () if is_dynamo_compiling() else layer.__dict__.get(_FOR_THIS_CALL, ())
-    return [
-        _current(layer, rules[name]) if name in rules and name not in assigned else getattr(layer, name)
-        for name in internals.flat_weight_names_of(layer)
-    ]
+    """The layer only reads these, so they aren't watched."""
+
+    def read(name: str) -> Tensor:
+        if (rule := rules_of(layer).get(name)) is None or (
+            (call := call_that_owns(layer, name)) and name in call.weights
+        ):
+            return getattr(layer, name)
+        return _current(layer, rule)
+
+    return [read(name) for name in internals.flat_weight_names_of(layer)]
 
 
 @functools.cache

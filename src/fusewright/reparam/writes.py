@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from fusewright.core import internals
 from fusewright.core.dispatch import is_exporting, is_jit_tracing
 from fusewright.reparam.caching import thaw
+from fusewright.reparam.calls import call_that_owns
 from fusewright.reparam.factors import has_values
 from fusewright.reparam.rules import Rule, rules_of
 
@@ -175,7 +176,9 @@ def _write(targets: list[ComputedWeight], func: Any, args: Any, kwargs: dict[str
             module, (_, rule, whole) = owner(target), target.computed_by
             if module is None:
                 continue
-            if attribute == "requires_grad" or func.__name__ == "requires_grad_":
+            if call_that_owns(module, rule.name):
+                thaw(rule.sources(module))  # the next call must not get this tensor
+            elif attribute == "requires_grad" or func.__name__ == "requires_grad_":
                 for source in rule.sources(module) if whole is None else ():
                     source.requires_grad_(args[1] if len(args) > 1 else kwargs.get("requires_grad", True))
                 if whole is None and not target.is_leaf:
