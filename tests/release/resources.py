@@ -1,5 +1,6 @@
 """What `test_processes` runs under limits that would spoil other tests: `python resources.py NAME`. Linux only."""
 
+import gc
 import itertools
 import mmap
 import resource
@@ -59,13 +60,16 @@ def call_many_times():
     small = calls_on(4)
     sizes, layer = itertools.cycle(range(1, 300)), fw.apply_weight_norm(fw.GRU(3, 3), "weight_hh_l0")
     runs = [(name, small[name], CALLS) for name in ("chamfer", "weight_norm", "GRU", "compile")]
+    gc.disable()  # or else cycles would show or not, by when it runs
     for name, call, count in [*runs, ("training", partial(train_a_little, sizes, layer), CALLS // 40)]:
         for _ in range(600):  # twice through the sizes, so the caches of plans are full
             call()
+        gc.collect()
         before = memory_in_use()[1]
         for _ in range(count):
             call()
         growth = memory_in_use()[1] - before
+        assert not gc.collect(), f"{name} leaves reference cycles"
         # The smallest object, once in each of the quick calls, would be 1.6 MB.
         assert growth < 1 << (20 if count == CALLS else 19), f"{name} grew by {growth} bytes"
 
