@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 from fusewright.core import dispatch
+from fusewright.core.arguments import Schema
 from fusewright.core.operators import Operator
 from tests.other_threads import another_thread, every_hold, inside_a_context
 
@@ -335,6 +336,12 @@ def test_modes_that_overlap_leave_no_trace(inputs, monkeypatch):
     with another_thread(inside_a_context(Recorder)):
         first.__exit__(None, None, None)
     assert dispatch.are_ordinary(inputs)
+
+
+@pytest.mark.parametrize("parameters", ["Tensor x, int k=1", "Tensor x, *, int k", "Tensor"])
+def test_a_parameter_is_a_type_and_a_name(parameters):
+    with pytest.raises(ValueError, match="a type and a name"):
+        Schema(parameters, 1, None, False)
 
 
 def test_inputs_that_were_swapped_before_the_backward(inputs):

@@ -36,6 +36,14 @@ def test_every_difference_gets_its_own_plan():
                 assert describe(*call) == (layout(call), count, mode is torch.enable_grad)
 
 
+def test_floats_are_told_apart_by_their_bits():
+    planned = []
+    run = Plans(lambda plan, setting: planned.append(setting))
+    for text in ["0.0", "-0.0", "nan"] * 2:
+        run(float(text))
+    assert str(planned) == "[0.0, -0.0, nan]"
+
+
 def test_layouts_that_take_turns_are_planned_and_checked_once():
     planned, checked = [], []
     run = Plans(lambda plan, x, y: planned.append(x is y), lambda x, y: checked.append(type(x)))

@@ -44,6 +44,8 @@ class Schema:
 
     def __init__(self, parameters: str, outputs: int | None, differentiable: int | None, saves: bool) -> None:
         pairs = [parameter.split() for parameter in parameters.split(",")]
+        if "=" in parameters or any(len(pair) != 2 for pair in pairs):
+            raise ValueError(f"each parameter must be a type and a name, with no default: got {parameters!r}")
         self.types, self.names = [kind for kind, _ in pairs], [name for _, name in pairs]
         self.outputs, self.differentiable, self.saves = outputs, differentiable, saves
         self._by_name: Any = collections.namedtuple("Arguments", self.names)  # type: ignore[misc]

@@ -140,7 +140,9 @@ class Plan:
         name = self._variable()
         if not isinstance(value, Tensor):
             planned = self._constant(value)
-            self._conditions.append(f"({name} is {planned} or type({name}) is type({planned}) and {name} == {planned})")
+            exact = ".hex()" if isinstance(value, float) else ""  # `==` takes -0.0 for 0.0, and never holds for NaN
+            alike = f"type({name}) is type({planned}) and {name}{exact} == {planned}{exact}"
+            self._conditions.append(f"({name} is {planned} or {alike})")
             return value, name
         if id(value) in self._bound:  # the guard takes each tensor once
             first, placeholder = self._tensors[self._bound[id(value)]]
