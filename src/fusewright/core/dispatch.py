@@ -42,13 +42,14 @@ def is_watched() -> bool:
 
 def transformation(tensors: Sequence[Tensor | None] = ()) -> str | None:
     """What is rewriting or recording torch's own operators on this thread, and would not see a kernel."""
+    compiling = is_dynamo_compiling()
     if internals.functorch_is_active():
         return "it runs under torch.func"
-    if internals.dual_level_is_open() and (is_dynamo_compiling() or any(map(_has_tangent, tensors))):
+    if internals.dual_level_is_open() and (compiling or any(map(_has_tangent, tensors))):
         return "it runs under forward-mode differentiation"
-    if is_jit_tracing() or is_exporting():
+    if (not compiling and internals.is_jit_tracing()) or is_exporting():
         return "it is being traced or exported"
-    if is_in_fused_cell():
+    if compiling and is_in_fused_cell():
         return "`scan` fuses it with the rest of its cell"
     return None
 

@@ -36,7 +36,7 @@ def current_weight(v: Tensor, g: Tensor, dim: int | None) -> Tensor:
         and internals.has_thread_local(_KEY)
         and (entry := internals.thread_local(_KEY).get(v))
     ):
-        loses_gradient = v.requires_grad > entry.tracks_v or g.requires_grad > entry.tracks_g
+        loses_gradient = (not entry.tracks_v and v.requires_grad) or (not entry.tracks_g and g.requires_grad)
         fits = entry.g is g and entry.dim == dim and not (loses_gradient and torch.is_grad_enabled())
         if fits and not transformation():
             return entry.weight

@@ -138,7 +138,7 @@ class Wrapped(nn.Module):
         type(self).__init__(self, *args, **kwargs)
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        """Dynamo needs no `Call`. A change to a weight breaks its graph, and inside `try` that leaves this to Python."""
+        """Dynamo needs no `Call`. Changing a weight breaks its graph, and inside `try` that leaves this to Python."""
         if not self._forward_pre_hooks:
             return super()._call_impl(*args, **kwargs)
         if opens := not is_dynamo_compiling():

@@ -38,10 +38,10 @@ def weight_norms(vs: Sequence[Tensor], gs: Sequence[Tensor], dims: Sequence[int 
     Any number of backward passes may go through the results, whatever has happened to `vs` and `gs` by then. A weight
     that a pass does not use costs it nothing.
     """
-    groups = defaultdict(list)
+    groups, tracks = defaultdict(list), torch.is_grad_enabled()
     weights: dict[int, Tensor] = {}
     for index, (v, g) in enumerate(zip(vs, gs, strict=True)):
-        groups[v.device, v.dtype, torch.is_grad_enabled() and (v.requires_grad or g.requires_grad)].append(index)
+        groups[v.device, v.dtype, tracks and (v.requires_grad or g.requires_grad)].append(index)
     for (_, _, trains), indices in groups.items():
         some_vs, some_gs, some_dims = [vs[i] for i in indices], [gs[i] for i in indices], [dims[i] for i in indices]
         if trains and not (torch.compiler.is_dynamo_compiling() or transformation([*some_vs, *some_gs])):

@@ -11,7 +11,7 @@ from itertools import accumulate, repeat
 from torch import Tensor
 
 from fusewright.core.language import Const
-from fusewright.core.memory import in_whole_lines
+from fusewright.core.memory import HUGE_BYTES, in_whole_lines
 from fusewright.core.placeholders import Placeholder, scratch
 from fusewright.core.plans import Plan
 from fusewright.reparam.cpu import columns, slices
@@ -28,16 +28,18 @@ _ONE_THREAD_SLICE = 65_536  # a lone slice up to this size is not worth sharing
 def forward(plan: Plan, calls: Sequence[Call], copies: bool) -> list[Placeholder]:
     """The weights, each in its `v`'s layout. With `copies`, a copy of each `v` follows, and then one of each `g`."""
     weights = [plan.empty_like(v) for v, _, _ in calls]
-    v_copies = _in_one_block(plan, weights) if copies else []
+    v_copies = _allocate_together(plan, weights) if copies else []
     g_copies = [plan.empty_like(g) for _, g, _ in calls if copies]
     each = zip(calls, weights, v_copies or repeat(None), g_copies or repeat(None), strict=False)
     _launch(plan, [_operands(plan, *call, weight, v_copy, None, g_copy) for call, weight, v_copy, g_copy in each])
     return weights + v_copies + g_copies
 
 
-def _in_one_block(plan: Plan, like: list[Placeholder]) -> list[Placeholder]:
+def _allocate_together(plan: Plan, like: list[Placeholder]) -> list[Placeholder]:
     """Tensors of one dtype that die together. One large block lies on huge pages, which are quicker to touch first."""
     starts = list(accumulate((in_whole_lines(each.nbytes) // each.dtype.itemsize for each in like), initial=0))
+    if starts[-1] * like[0].dtype.itemsize < HUGE_BYTES:  # a view costs more than a small tensor of its own
+        return [plan.empty_like(each) for each in like]
     block = plan.empty((starts[-1],), like[0].dtype)
     return [block.as_strided(each.shape, each.strides, start) for each, start in zip(like, starts, strict=False)]
 
