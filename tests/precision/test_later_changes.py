@@ -8,6 +8,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fusewright as fw
+from fusewright.precision.records import Sample
 from tests.precision.models import (
     assert_same,
     enlarge,
@@ -35,6 +36,9 @@ def test_rescaling_twice_and_undoing_both():
     "change",
     [
         lambda model: model[2].weight.data.add_(1),
+        lambda model: model[2].weight.data[15].fill_(1),
+        lambda model: model[2].weight.data[:, 5].fill_(1),
+        lambda model: model[2].bias.data[15].fill_(1),
         lambda model: setattr(model[2], "bias", nn.Parameter(torch.ones(16))),
         lambda model: prune.l1_unstructured(model[2], "bias", 0.5),
         lambda model: model.__setitem__(2, nn.Linear(16, 16)),
@@ -69,6 +73,26 @@ def test_new_tokens_at_the_plain_scale_are_refused(llama):
     model.resize_token_embeddings(72, mean_resizing=False)
     with pytest.raises(ValueError, match="written or replaced since"):
         model(ids)
+
+
+@pytest.mark.parametrize("is_called_before", [False, True])
+def test_one_token_that_is_written_at_the_plain_scale_is_refused(llama, is_called_before):
+    (model, original), ids = llama, token_ids()
+    if is_called_before:
+        model(ids)
+    model.get_input_embeddings().weight.data[61] = original.get_input_embeddings().weight.data[3]
+    with pytest.raises(ValueError, match="written or replaced since"):
+        model(ids)
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3), (7,), (5, 12), (12, 5), (1, 6, 4), (4, 4, 3, 2)])
+def test_a_sample_shows_a_write_to_any_slice(shape):
+    weight = torch.randn(shape)
+    sample = Sample.of(weight)
+    assert sample.matches(weight.bfloat16().half())
+    for axis, size in enumerate(shape if weight.numel() else ()):
+        for index in range(size):
+            assert not sample.matches(weight.index_fill(axis, torch.tensor(index), 9))
 
 
 def test_weight_norm_can_be_removed_afterwards():

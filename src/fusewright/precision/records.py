@@ -4,10 +4,11 @@ A record lives on the module that it describes, so it stays true when the model 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -15,41 +16,41 @@ from fusewright.core.internals import parameters_of
 from fusewright.precision.changes import Change, scale_tensor
 from fusewright.precision.replicas import RECORD, is_concrete, qualified
 
-_PLACES = (0.09, 0.19, 0.29, 0.47)  # in the first half, which stays when an embedding is resized
+_PLACES = (0.09, 0.19, 0.29, 0.47)  # for a weight whose diagonal is zero
 _NEAR_THE_MEAN = 2**-7  # of the largest entry, which covers a half type's rounding
 _CASTS = ((), (torch.half,), (torch.bfloat16,), (torch.half, torch.bfloat16), (torch.bfloat16, torch.half))
 
 
 class Sample(NamedTuple):
-    """A few entries of a tensor. They tell it from one that was written since, as `.data` leaves no other trace."""
+    """Some entries of a tensor. They tell it from one that was written since, as `.data` leaves no other trace."""
 
-    indices: tuple[int, ...]
-    values: tuple[float, ...]
-    elements: int
+    shape: tuple[int, ...]
+    values: bytes  # of float64. Whatever looks for a model's tensors and arrays passes over these.
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Sample":
-        indices = tuple(int(place * tensor.numel()) for place in _PLACES if tensor.numel())
-        return cls(indices, tuple(_entries(tensor, indices).tolist()), tensor.numel())
+        return cls(tuple(tensor.shape), _entries(tensor, sampled(tensor.shape)).numpy().tobytes())
 
     def matches(self, tensor: Tensor) -> bool:
-        """Whether `tensor` has these entries, or what casts have left of them."""
-        if max(self.indices, default=-1) >= tensor.numel() or not self._has_grown_by_means(tensor):
+        """Whether `tensor` has these entries, or what casts have left of them. Its last rows may be gone."""
+        indices = sampled(self.shape)
+        remains = indices < tensor.numel()
+        if (len(indices) and not remains.any()) or not self._has_grown_by_means(tensor):
             return False
-        found = _entries(tensor, self.indices)
+        found = _entries(tensor, indices[remains])
         for casts in _CASTS:
-            expected = torch.tensor(self.values, dtype=torch.float64, device="cpu")
+            expected = torch.from_numpy(np.frombuffer(self.values)[remains])
             for dtype in (*casts, tensor.dtype):
                 expected = expected.to(dtype)
-            if torch.equal(found.nan_to_num(math.pi), expected.nan_to_num(math.pi)):
+            if torch.equal(found.nan_to_num(math.pi), expected.double().nan_to_num(math.pi)):
                 return True
         return False
 
     def _has_grown_by_means(self, tensor: Tensor) -> bool:
         """The rows that `resize_token_embeddings` adds have the old ones' scale only if they are their mean."""
-        if tensor.numel() <= self.elements:
+        if tensor.numel() <= (elements := math.prod(self.shape)):
             return True
-        old, new = tensor.detach().tensor_split([self.elements // tensor[0].numel()])
+        old, new = tensor.detach().tensor_split([elements // tensor[0].numel()])
         mean = old.mean(0, dtype=torch.float32)
         return bool((new - mean).abs().max() <= _NEAR_THE_MEAN * torch.stack(old.aminmax()).abs().max())
 
@@ -109,5 +110,14 @@ def recorded_changes(model: nn.Module) -> list[tuple[str, Change]]:
     ]
 
 
-def _entries(tensor: Tensor, indices: tuple[int, ...]) -> Tensor:
-    return tensor.detach().take(torch.tensor(indices, dtype=torch.int64, device=tensor.device)).cpu()
+def sampled(shape: Sequence[int]) -> np.ndarray:
+    """The flat indices of a sample. Its diagonal wraps round, so a write to any one row or column shows in it."""
+    if not (elements := math.prod(shape)):
+        return np.empty(0, np.int64)
+    steps = np.arange(max(shape, default=1))
+    diagonal = np.ravel_multi_index([steps] * (len(shape) or 1), shape or (1,), mode="wrap")
+    return np.append(diagonal, [int(place * elements) for place in _PLACES])
+
+
+def _entries(tensor: Tensor, indices: np.ndarray) -> Tensor:
+    return tensor.detach().take(torch.as_tensor(indices, device=tensor.device)).cpu().double()

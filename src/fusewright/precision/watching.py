@@ -14,7 +14,7 @@ from fusewright.core.internals import buffers_of, children_of, parameters_of
 from fusewright.precision.changes import owner
 from fusewright.precision.forms import form
 from fusewright.precision.hooks import all_hooks
-from fusewright.precision.records import Record, Sample, record_of, records
+from fusewright.precision.records import Record, record_of, records, sampled
 from fusewright.precision.replicas import is_concrete, qualified
 
 _SWITCHES = (bool, str, list)
@@ -55,11 +55,12 @@ class Watch:
         watched = _scaled_weights(module)
         for tensor in (getattr(part, name, None) for part, name in places):
             if isinstance(tensor, Tensor) and is_concrete(tensor):
-                watched[tensor] = Sample.of(tensor)
-        self._tensors = list(watched)
-        self._indices = [torch.tensor(watched[each].indices, dtype=torch.int64, device=each.device) for each in watched]
+                watched.append(tensor)
+        self._tensors = list(dict.fromkeys(watched))
+        self._sizes = list(map(Tensor.numel, self._tensors))
+        self._indices = [torch.as_tensor(sampled(each.shape), device=each.device) for each in self._tensors]
         self._is_spread = len({tensor.device for tensor in watched}) > 1
-        self._values = self._read() if watched else []
+        self._values = self._read() if watched else torch.empty(0)
 
     def has_same_modules(self) -> bool:
         return self._hooks == RemovableHandle.next_id and self._modules.are_the_same()
@@ -70,15 +71,14 @@ class Watch:
         if not self._tensors or (self._tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
             return True
         try:
-            return self._read() == self._values
+            return list(map(Tensor.numel, self._tensors)) == self._sizes and torch.equal(self._read(), self._values)
         except (IndexError, RuntimeError):  # resized, or moved to another device
             return False
 
-    def _read(self) -> list[float]:
+    def _read(self) -> Tensor:
         with torch.no_grad():
             entries = list(map(torch.take, self._tensors, self._indices))
-            values = torch.cat([each.cpu() for each in entries] if self._is_spread else entries).tolist()
-        return [*values, sum(map(Tensor.numel, self._tensors))]
+            return torch.cat([each.cpu() for each in entries] if self._is_spread else entries)
 
 
 class _Tables:
@@ -91,8 +91,8 @@ class _Tables:
         return len(entries) == len(self._entries) and all(map(is_, entries, self._entries))
 
 
-def _scaled_weights(module: nn.Module) -> dict[Tensor, Sample]:
-    found = {}
+def _scaled_weights(module: nn.Module) -> list[Tensor]:
+    found = []
     for path, part, record in records(module):
         changed = [name for name, eps in record.eps.items() if getattr(part, name, None) != eps]
         # A parametrisation's record leaves with it, and its factor stays in the weight.
@@ -104,7 +104,7 @@ def _scaled_weights(module: nn.Module) -> dict[Tensor, Sample]:
                 changed.append(name)
             elif weight is not None and sample and name not in record.merges and is_concrete(weight):
                 changed += [] if sample.matches(weight) else [name]
-                found[weight] = sample
+                found.append(weight)
         if changed:
             raise ValueError(
                 f"{qualified(path, changed[0])} was scaled by `rescale`, and has been written or replaced since, so "
