@@ -170,6 +170,49 @@ def test_the_decoder_of_a_diffusers_autoencoder():
         assert error(model.half().decode(z.half()).sample, expected) < 1e-2
 
 
+class Positioned(nn.Module):
+    """As a vision transformer does, it adds a weight of its own to the stream, in a method that users call."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.head = linear(8, 8, 3e5), nn.LayerNorm(8), nn.Linear(8, 2)
+        self.position = nn.Parameter(1e5 * torch.randn(8))
+
+    def stream(self, x):
+        return self.embed(x) + self.position
+
+    def features(self, x):
+        return self.norm(self.stream(x))
+
+    def forward(self, x):
+        return self.head(self.features(x))
+
+    def reset_head(self, classes):
+        self.head = nn.Linear(8, classes)
+
+    @staticmethod
+    def pool(x):
+        return x.mean(0)
+
+
+def test_other_methods_that_read_a_scaled_weight():
+    model, original, plan = with_original(Positioned().eval(), x := torch.randn(4, 8))
+    assert "position" in [change.name for change in plan.changes]
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert_same(
+            (each.stream(x), each.features(x), each(x)), (original.stream(x), original.features(x), original(x))
+        )
+    assert_same(torch.compile(lambda x: model.features(x), backend="eager", fullgraph=True)(x), original.features(x))
+    assert_same(torch.compile(model, backend="eager", fullgraph=True)(x), original(x))
+    torch.testing.assert_close(fw.compile(model, x)(x), original(x))
+    assert_same(model.pool(x), x.mean(0))
+    half = copy.deepcopy(model).half()
+    half.reset_head(3)
+    assert half.features(x.half()).isfinite().all()
+    assert half.half()(x.half()).shape == (4, 3)
+    assert b"fusewright" not in pickle.dumps(plan.undo(model))
+
+
 def test_forward_is_a_method_too_and_other_functions_are_not():
     model, x = offset_model(), torch.randn(4, 8)
     assert fw.audit(model.forward, x).overflows == fw.audit(model.__call__, x).overflows == fw.audit(model, x).overflows

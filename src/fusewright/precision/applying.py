@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from inspect import getattr_static
+from types import FunctionType
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +13,7 @@ from fusewright.core.internals import load_state_dict_pre_hooks_of, state_dict_h
 from fusewright.precision import saving
 from fusewright.precision.changes import Change, by_tensor, change_modules, owner
 from fusewright.precision.graph import NUMBERS
-from fusewright.precision.guard import Guard, MethodGuard, Unscaled, refuse_scripting
+from fusewright.precision.guard import Guard, MethodGuard, ReaderGuard, Unscaled, refuse_scripting
 from fusewright.precision.hooks import all_hooks
 from fusewright.precision.records import Record, Sample, record_of, records
 from fusewright.precision.replicas import RECORD, Stored
@@ -31,6 +33,9 @@ def make(
         record.changes.append(change)
         if change.kind in ("tensor", "gain") and change.name not in record.before:
             record.before[change.name] = Sample.of(getattr(module, change.name))
+        if change.kind == "tensor":
+            for name in _other_methods(type(module)):
+                vars(module).setdefault(name, ReaderGuard(module, name))
     if changes:
         _record(model).given += 1
     for name, module in model.named_modules():
@@ -49,7 +54,17 @@ def make(
 def guard_method(model: nn.Module, method: str) -> None:
     """Without a guard, its calls of submodules would each be converted, and might not fit."""
     if method != "forward" and record_of(model):
+        if isinstance(vars(model).get(method), ReaderGuard):
+            del vars(model)[method]
         vars(model).setdefault(method, MethodGuard(model, method))
+
+
+def _other_methods(kind: type[nn.Module]) -> list[str]:
+    """The public ones of a class of the user's that has a `forward`, and of its subclasses. Mixins' call `forward`."""
+    owners = [each for each in kind.__mro__ if each.__module__.partition(".")[0] not in ("torch", "fusewright")]
+    models = tuple(each for each in owners if "forward" in vars(each))
+    names = {name for each in owners if issubclass(each, models) for name in vars(each) if not name.startswith("_")}
+    return [name for name in sorted(names - {*dir(nn.Module)}) if isinstance(getattr_static(kind, name), FunctionType)]
 
 
 def take_back(

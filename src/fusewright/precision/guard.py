@@ -258,6 +258,16 @@ class MethodGuard(Guard):
         return self._outermost(Batch(args, kwargs))
 
 
+class ReaderGuard(MethodGuard):
+    """Stands for a method that may read its module's scaled weights, such as `forward_features`. Pickles name it."""
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        is_inner = running.inside if is_dynamo_compiling() else verdict_around.get() is not None
+        if is_inner or not any(isinstance(leaf, Tensor) for leaf in tree_leaves((args, kwargs))):
+            return self.forward(*args, **kwargs)  # without a tensor it manages the module, and must not be rehearsed
+        return super().__call__(*args, **kwargs)
+
+
 def module_and_method(model: Any) -> tuple[nn.Module, str]:
     """Of a module, or of a bound method such as `vae.decode`."""
     method = "forward"
