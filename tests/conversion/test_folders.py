@@ -317,6 +317,15 @@ def test_a_head_is_never_lost_or_wrong_in_silence(tmp_path):
     assert set(loading["missing_keys"]) == {"lm_head.weight"}
 
 
+def test_a_head_of_its_own_needs_no_advice(tmp_path):
+    """Flan-T5's config says that the head is tied, and its checkpoint has another."""
+    model = qwen2()
+    model.config.tie_word_embeddings, model.lm_head.weight = False, torch.nn.Parameter(model.lm_head.weight.flip(0))
+    report = command("rescale", saved(model, tmp_path, tie_word_embeddings=True), "-o", tmp_path / "out").stdout
+    assert "The embedding is scaled" in report
+    assert "serve as a head" not in report
+
+
 def test_a_prompt_that_is_cut_is_reported(tmp_path):
     tokenizer = require("transformers").AutoTokenizer.from_pretrained(with_tokenizer(tmp_path))
     assert text_samples(tokenizer, ["one two three"], 9, 3, True).description == "your prompts"

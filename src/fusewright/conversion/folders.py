@@ -215,14 +215,12 @@ class Folder:
             notes.append(
                 f"The embedding is scaled by 2^{exponent}, so `inputs_embeds` from elsewhere need that factor."
             )
-            if (
-                getattr(self._model.get_output_embeddings(), "weight", None)
-                is self._model.get_input_embeddings().weight
-            ):
+            head = self._model.get_output_embeddings()
+            if getattr(head, "weight", None) is self._model.get_input_embeddings().weight:
                 notes.append(
                     f"The head shares it, so the last hidden state, as `AutoModel` gives, is scaled by 2^{-exponent}."
                 )
-            elif getattr(self._model.config, "tie_word_embeddings", False):
+            elif head is None and getattr(self._model.config, "tie_word_embeddings", False):
                 notes.append(
                     "So it can't serve as a head. To keep one, name its class in the source's `architectures`."
                 )
