@@ -118,7 +118,7 @@ def test_errors_are_one_line(model):
     np.savez(model.with_name("wide.npz"), x=np.ones((7, 1, 4)))
     model.with_name("cut.onnx").write_bytes(model.read_bytes()[:200])
     for arguments, message in [
-        ([model.with_name("absent.onnx")], "absent.onnx"),
+        ([model.with_name("absent.onnx")], "absent.onnx: No such file"),
         ([model.with_name("cut.onnx")], "damaged"),
         ([model, "--shape", "x"], "--shape takes"),
         ([model, "--shape", "y=1"], "['y']"),

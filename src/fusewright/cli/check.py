@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import typer
 
-from fusewright.cli.messages import say
+from fusewright.cli.messages import explain, say
 from fusewright.cli.model_inputs import Shapes, Storage, first_run, parse_shapes, read_arrays
 from fusewright.cli.progress import compile_progress
 from fusewright.compiler.errors import printable, spell
@@ -54,7 +54,7 @@ def check(
         if tolerance is not None and difference is not None and not difference <= tolerance:
             raise ValueError(f"the largest difference, {difference:.3g}, is above the tolerance, {tolerance:.3g}")
     except (ValueError, OSError, ImportError, MemoryError) as error:
-        typer.echo(f"error: {printable(error)}", err=True)
+        typer.echo(f"error: {printable(explain(error))}", err=True)
         raise typer.Exit(1) from None
     finally:
         torch.set_num_threads(before)
