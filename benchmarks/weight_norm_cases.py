@@ -232,7 +232,7 @@ def outcome(run, style):
     torch.manual_seed(0)
     try:
         with warnings.catch_warnings(action="ignore"):
-            return "right" if run(style) else "**silently wrong**"
+            return "right" if run(style) else "silently wrong"
     except Exception as error:
         return f"`{type(error).__name__}`"
 
