@@ -166,6 +166,23 @@ def test_colours_before_a_normalised_cloud_are_told_from_voxels_before_normals(w
     assert np.array_equal(read_points(write(np.c_[COLOURS // 8, normals])), COLOURS // 8)
 
 
+@pytest.mark.parametrize("scale", [(1, 1, 1), (1, 1, 0), (9, 0, 9)], ids=["unit cube", "unit square", "flat"])
+def test_colours_before_a_cloud_that_could_pass_for_colours(write, scale):
+    cloud = np.random.default_rng(1).random((150, 3)).round(3) * scale
+    path = write(np.c_[COLOURS, cloud])
+    with pytest.raises(ValueError, match=r"may be x, y and z, or colours.*`columns`"):
+        read_points(path)
+    assert np.array_equal(read_points(path, columns=(3, 4, 5)), cloud)
+    assert np.array_equal(read_points(path, columns=(0, 1, 2)), COLOURS)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
+def test_voxels_in_the_order_of_their_grid_are_not_colours(write, axes):
+    random = np.random.default_rng(1)
+    voxels = np.argwhere(random.random((8, 8, 8)) < 0.3)[:, axes]
+    assert np.array_equal(read_points(write(np.c_[voxels, random.random(voxels.shape)])), voxels)
+
+
 @pytest.mark.parametrize("leading", ["colours", "a time", "the index of two columns"])
 def test_other_columns_in_front_are_not_taken_for_axes(leading, tmp_path):
     random = np.random.default_rng(0)

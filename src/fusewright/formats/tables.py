@@ -1,5 +1,7 @@
 """Where x, y and z are in a table that doesn't name them. Text, arrays and raw scans share these rules."""
 
+from itertools import permutations
+
 import numpy as np
 
 from fusewright.formats.source import Array, Axes, at_offset
@@ -34,7 +36,7 @@ def doubt_first_column(first_three: Array, further: Array) -> str | None:
     x, y, z = first_three.T
     if (np.abs(x) > _EPOCH_TIMES).all() and (np.abs(first_three[:, 1:]) < _EPOCH_TIMES).all():
         return "the first column is far larger than the next two, so it may be x or a time"
-    if further.shape[1] >= 3 and _are_colours(first_three) and _are_positions(further[:, :3]):
+    if further.shape[1] >= 3 and _are_colours(first_three) and _may_be_positions(further[:, :3]):
         return "the first three columns may be x, y and z, or colours"
     if is_whole(x):
         if len(x) > 2 and _rises(x) and not all(is_whole(axis) and _rises(axis) for axis in (y, z)):
@@ -50,15 +52,20 @@ def doubt_first_column(first_three: Array, further: Array) -> str | None:
 
 
 def _are_colours(columns: Array) -> bool:
-    return is_whole(columns) and bool(((columns >= 0) & (columns <= 255)).all())
+    """Voxels have such values too, but they show themselves by coming in the order of a grid."""
+    return is_whole(columns) and bool(((columns >= 0) & (columns <= 255)).all()) and not _are_in_grid_order(columns)
 
 
-def _are_positions(columns: Array) -> bool:
-    """Fractions, and not those of normals or of colours."""
+def _are_in_grid_order(columns: Array) -> bool:
+    cells = (columns @ np.array(weights, np.float64) for weights in permutations((1, 256, 256**2)))
+    return len(columns) >= _ORDERED_ROWS and any(map(_rises, cells))
+
+
+def _may_be_positions(columns: Array) -> bool:
+    """Fractions that aren't normals. Those from 0 to 1 may be colours, but just as well a cloud in the unit cube."""
     lengths = np.linalg.norm(columns.clip(-1, 1), axis=1)
-    may_be_normals = not ((lengths > 0) & (np.abs(lengths - 1) > _NORMAL_ROUNDING)).any()
-    is_neither = (np.abs(columns) > 1).any() or ((columns < 0).any() and not may_be_normals)
-    return not any(map(is_whole, columns.T)) and bool(is_neither)
+    are_normals = not ((np.abs(columns) > 1).any() or ((lengths > 0) & (np.abs(lengths - 1) > _NORMAL_ROUNDING)).any())
+    return sum(map(is_whole, columns.T)) <= 1 and not are_normals  # a flat cloud has one whole column
 
 
 def _rises(values: Array) -> bool:
