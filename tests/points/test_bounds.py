@@ -33,6 +33,16 @@ def test_every_tail(strategy, side, monkeypatch, set_threads):
 
 
 @pytest.mark.parametrize("side", SIDES)
+def test_every_tail_of_many_coordinates(side, monkeypatch):
+    monkeypatch.setattr(cpu, "choose", lambda *call: Choice("screen", call[-1]))
+    for dims in range(1, 67):
+        x, y = (guarded(torch.rand(1, count, dims), side) for count in (1 + dims % 7, 70 - dims))
+        with guarded_allocations(side):
+            found = fw.knn(x, y, 3)
+        assert_same(found, nearest(x, y, 3))
+
+
+@pytest.mark.parametrize("side", SIDES)
 def test_gradients_and_all_pairs(side):
     def results(x, y):
         matrix = fw.pairwise_chamfer(x.detach(), y.detach())

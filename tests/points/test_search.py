@@ -111,6 +111,26 @@ def test_the_screen_is_exact_where_its_product_cancels(apart, dtype, monkeypatch
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("dims", [11, 67, 771])
+def test_the_screen_is_exact_where_all_coordinates_round_one_way(dims, dtype, monkeypatch):
+    """Near these diagonals each coordinate loses almost half a unit. Mirror images keep the centre at the origin."""
+    monkeypatch.setattr(cpu, "choose", lambda *call: Choice("screen", call[-1]))
+    x, y = (1 + 1e-5 * torch.randn(1, n, dims, dtype=dtype) for n in (9, 150))
+    y = torch.cat([y, -y], 1)
+    for size in (1e-19, 1e-14, 1, 1e16):
+        assert_same(fw.knn(x * size, y * size, 3), nearest(x * size, y * size, 3))
+
+
+@pytest.mark.kernels
+def test_the_screen_takes_a_point_whose_length_is_all_in_one_coordinate(monkeypatch):
+    monkeypatch.setattr(cpu, "choose", lambda *call: Choice("screen", call[-1]))
+    y = torch.cat([torch.eye(40), -torch.eye(40)])[None] * 50
+    x = y * (1 + torch.rand(1, 80, 1))
+    assert_same(fw.knn(x, y, 1), nearest(x, y, 1))
+
+
+@pytest.mark.kernels
 def test_many_neighbours_and_a_small_cloud_against_a_large_one():
     x, y = torch.rand(1, 1100, 3), (torch.rand(1, 5000, 3) * 30).round() / 30
     assert_same(fw.knn(x, y, 256), nearest(x, y, 256))

@@ -77,9 +77,16 @@ def multiply_add(dtype: torch.dtype, weights: Staged, left: Staged, sums: Staged
     if dtype.itemsize == 1:
         return _instruction(f"aarch64.neon.sdot.{mangled(sums.value.type)}.v16i8", sums, left, weights)
     if TARGET.triple.startswith("x86"):
-        return sums + _instruction(_PMADDWD[TARGET.vector_bytes], left, weights)
+        return sums + int16_pair_sums(left, weights)
     products = left.to(torch.int32) * weights.to(torch.int32)
     return sums + products.shuffled(range(0, products.lanes, 2)) + products.shuffled(range(1, products.lanes, 2))
+
+
+def int16_pair_sums(a: Staged, b: Staged) -> Staged:
+    """Each lane of int32 holds two int16, whose products are added."""
+    if TARGET.triple.startswith("x86"):
+        return _instruction(_PMADDWD[TARGET.vector_bytes], _as(a, torch.int16), _as(b, torch.int16))
+    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
 
 
 def pair_sums(dtype: torch.dtype, weights: Staged, left: Staged) -> Staged:

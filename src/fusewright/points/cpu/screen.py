@@ -1,8 +1,6 @@
 """Many coordinates: a matrix product screens the targets, and only those that it can't rule out are measured.
 
-`‖x‖² + ‖y‖² − 2 x·y` takes one fused operation for each coordinate, where the distance takes three, but it cancels.
-With `d` coordinates the two differ by less than `(2 d + 8) ε (‖x‖² + ‖y‖²)`, where `ε` is the dtype's and the norms are
-from any centre. Taking that off gives a true lower bound, so the answer is the exact search's, to the bit.
+`bounds` makes true lower bounds of it, so the answer is the exact search's, to the bit.
 """
 
 from typing import NamedTuple
@@ -15,11 +13,9 @@ from fusewright.core.language import (
     Array,
     ceil_div,
     convert,
-    even_lanes,
-    fma,
     full,
     inline,
-    lanes_in,
+    lane_numbers,
     load,
     load_clipped,
     local,
@@ -28,42 +24,40 @@ from fusewright.core.language import (
     min_lanes,
     minimum,
     native,
-    odd_lanes,
     parallel_queue,
     reshape,
     store,
     store_clipped,
-    sum_lanes,
     where,
 )
 from fusewright.core.placeholders import scratch
 from fusewright.core.plans import Plan
-from fusewright.core.target import TARGET
-from fusewright.linalg.tile import PANEL, TILE_ROWS, Tile, multiply_tile
+from fusewright.points.cpu.bounds import MOST_TILES, ROWS, WIDTH, Rounded, bound_tile, round_point, shrinkage
 from fusewright.points.cpu.clouds import Matches, Search, is_finite, leave_unmatched, points_of
+from fusewright.points.cpu.columns import QUAD, gather_columns
 from fusewright.points.cpu.hits import Hits, crowded, hits_of, scratch_hits, thin, threshold, write_best
-from fusewright.points.cpu.metric import NO_POINT, PACKET
+from fusewright.points.cpu.metric import NO_POINT, PACKET, term
 from fusewright.points.cpu.ranking import beats
 
-_MOST_TILES = 16  # of queries in a block, which share each panel of targets while it is in the cache
 _COLUMNS = 2048  # targets whose bounds are held at once
 _WAITING = 2 * PACKET  # chosen targets are measured a vector at a time
 _CENTRE_SAMPLES = 64
-_HUGE, _TINY = 1e36, 1e-30  # between these, no square overflows, and none that underflows matters
 
 
 class _Targets(NamedTuple):
     """Each has a row for every cloud."""
 
     centres: Array
-    panels: Array  # (panels, dims, width): the points less the centre
-    floors: Array  # their share of the lower bound
+    panels: Array  # (panels, depth, WIDTH)
+    scales: Array
+    floors: Array
 
 
 class _Block(NamedTuple):
     """Each has a row for every query of every worker's block."""
 
-    scaled: Array  # the query less the centre, times -2
+    words: Array  # the rounded query. Targets pass through here too, on their way into a panel.
+    scales: Array
     floors: Array
     bounds: Array  # on a stretch of the targets, without the query's own share; and then room for `_first_cut`
     worst: Array
@@ -73,16 +67,22 @@ class _Block(NamedTuple):
 
 def plan_screen(plan: Plan, search: Search, k: int, workers: int) -> None:
     (batch, size, dims), dtype = search.targets.points.shape, search.targets.points.dtype
-    width, queries = PANEL * TARGET.vector_bytes // dtype.itemsize, search.queries.points.shape[1]
-    padded = ceil_div(size, width) * width
-    height = TILE_ROWS * max(1, min(_MOST_TILES, ceil_div(queries, TILE_ROWS * ceil_div(workers, max(batch, 1)))))
-    targets = _Targets(*(scratch(dtype, batch, extent) for extent in (dims, padded * dims, padded)))
+    padded, queries = ceil_div(size, WIDTH) * WIDTH, search.queries.points.shape[1]
+    height = ROWS * max(1, min(MOST_TILES, ceil_div(queries, ROWS * ceil_div(workers, max(batch, 1)))))
+    panels = scratch(torch.int32, batch, padded * _depth(dims))
+    targets = _Targets(scratch(dtype, batch, dims), panels, *(scratch(dtype, batch, padded) for _ in range(2)))
     rows = workers * height
-    scaled, bounds = scratch(dtype, rows, dims), scratch(dtype, rows, _COLUMNS + _groups(k) + PACKET)
-    counts, hits = scratch(torch.int64, rows, 2), scratch_hits(dtype, rows, k)
-    block = _Block(scaled, scratch(dtype, rows), bounds, scratch(dtype, rows), counts, hits)
-    shrink = 1 - 1.1 * (2 * dims + 8) * torch.finfo(dtype).eps
-    plan.launch(_screen, workers, search, targets, block, height, k, shrink)
+    words = scratch(torch.int32, workers * max(height, PACKET), ceil_div(dims, 2 * PACKET) * PACKET)
+    scales, floors, worst = (scratch(dtype, rows) for _ in range(3))
+    bounds, counts = scratch(dtype, rows, _COLUMNS + _groups(k) + PACKET), scratch(torch.int64, rows, 2)
+    block = _Block(words, scales, floors, bounds, worst, counts, scratch_hits(dtype, rows, k))
+    plan.launch(_screen, workers, search, targets, block, height, k, shrinkage(dims, dtype))
+
+
+@inline
+def _depth(dims: int) -> int:
+    """The words of a point."""
+    return ceil_div(dims, 2 * QUAD) * QUAD
 
 
 @inline
@@ -96,8 +96,8 @@ def _screen(workers: int, search: Search, targets: _Targets, block: _Block, heig
     batch, size, dims = search.queries.points.shape
     for cloud in range(batch):
         _find_centre(targets.centres[cloud], points_of(search.targets, cloud, dims))
-    panels = targets.floors.shape[1] // lanes_in(PANEL, targets.floors)
-    parallel_queue(workers, batch * panels, _pack_panel, search, targets, panels, shrink)
+    panels = targets.floors.shape[1] // WIDTH
+    parallel_queue(workers, batch * panels, _pack_panel, search, targets, block.words, shrink)
     parallel_queue(workers, batch * ceil_div(size, height), _screen_block, search, targets, block, height, k, shrink)
 
 
@@ -116,51 +116,27 @@ def _find_centre(centre: Array, points: Array) -> None:
 
 
 @inline
-def _recentre(result: Array, point: Array, centre: Array, factor: float, shrink: float) -> float:
-    """Returns the point's share of the lower bound. Where that might overflow, it rules nothing out."""
-    squares = full(point, 0, PACKET)
-    for axis in range(0, centre.shape[0], PACKET):
-        offset = load_clipped(point, axis, PACKET) - load_clipped(centre, axis, PACKET)
-        store_clipped(result, axis, offset * factor)
-        squares = fma(offset, offset, squares)
-    return sum_lanes(squares) * shrink - _TINY if sum_lanes(squares) < _HUGE else -np.inf
+def _panel(targets: _Targets, cloud: int, first: int) -> Rounded:
+    depth = _depth(targets.centres.shape[1])
+    words = reshape(targets.panels[cloud, first * depth :], depth, WIDTH)
+    return Rounded(words, targets.scales[cloud, first:], targets.floors[cloud, first:])
 
 
 @native
-def _pack_panel(worker: int, item: int, search: Search, targets: _Targets, panels: int, shrink: float) -> None:
-    width, dims = lanes_in(PANEL, targets.floors), targets.centres.shape[1]
-    cloud, first = item // panels, item % panels * width
-    points, centre = points_of(search.targets, cloud, dims), targets.centres[cloud]
-    panel, square = reshape(targets.panels[cloud, first * dims :], dims, width), local(centre, PACKET, PACKET)
-    for start in range(0, width if first < points.shape[0] else 0, PACKET):
-        squares = full(centre, 0, PACKET)
-        for axis in range(0, dims, PACKET):
-            for row in range(PACKET):
-                point = points[min(first + start + row, points.shape[0] - 1)]
-                store(square[row], 0, load_clipped(point, axis, PACKET) - load_clipped(centre, axis, PACKET))
-            _transpose(square)
-            for row in range(min(PACKET, dims - axis)):
-                store_clipped(panel[axis + row], start, load(square[row], 0, PACKET))
-                squares = fma(load(square[row], 0, PACKET), load(square[row], 0, PACKET), squares)
-        floors = where(squares < _HUGE, squares * shrink - _TINY, -np.inf)
-        store_clipped(targets.floors[cloud, : first + width], first + start, floors)
-
-
-@inline
-def _transpose(square: Array) -> None:
-    """Four perfect shuffles."""
-    other = local(square, PACKET, PACKET)
-    for _ in range(2):
-        _unshuffle(other, square)
-        _unshuffle(square, other)
-
-
-@inline
-def _unshuffle(result: Array, square: Array) -> None:
-    for row in range(PACKET // 2):
-        upper, lower = load(square[2 * row], 0, PACKET), load(square[2 * row + 1], 0, PACKET)
-        store(result[row], 0, even_lanes(upper, lower))
-        store(result[row + PACKET // 2], 0, odd_lanes(upper, lower))
+def _pack_panel(worker: int, item: int, search: Search, targets: _Targets, room: Array, shrink: float) -> None:
+    panels, dims = targets.floors.shape[1] // WIDTH, targets.centres.shape[1]
+    cloud, first = item // panels, item % panels * WIDTH
+    points, panel = points_of(search.targets, cloud, dims), _panel(targets, cloud, first)
+    words, rows, columns = room[worker * PACKET :], local(np.int32, PACKET), local(np.int32, QUAD, PACKET)
+    store(rows, 0, lane_numbers(PACKET))
+    for start in range(0, WIDTH if first < points.shape[0] else 0, PACKET):
+        for row in range(min(PACKET, WIDTH)):
+            point, centre = points[min(first + start + row, points.shape[0] - 1)], targets.centres[cloud]
+            panel.scales[start + row], panel.floors[start + row] = round_point(words[row], point, centre, shrink)
+        for step in range(0, panel.words.shape[0], QUAD):
+            gather_columns(columns, words, rows, step, QUAD)
+            for word in range(QUAD):
+                store_clipped(panel.words[step + word], start, load(columns[word], 0, PACKET))
 
 
 @native
@@ -168,25 +144,23 @@ def _screen_block(
     worker: int, item: int, search: Search, targets: _Targets, block: _Block, height: int, k: int, shrink: float
 ) -> None:
     (_, size, dims), matches, top = search.queries.points.shape, search.matches, worker * height
-    blocks, width = ceil_div(size, height), lanes_in(PANEL, block.floors)
+    blocks, centres = ceil_div(size, height), targets.centres
     cloud, first = item // blocks, item % blocks * height
     queries, points = points_of(search.queries, cloud, dims), points_of(search.targets, cloud, dims)
     count = max(0, min(height, queries.shape[0] - first))
-    for row in range(top, top + ceil_div(count, TILE_ROWS) * TILE_ROWS):
+    for row in range(top, top + ceil_div(count, ROWS) * ROWS):
         query = queries[first + min(row - top, count - 1)]
-        block.floors[row] = _recentre(block.scaled[row], query, targets.centres[cloud], -2.0, shrink)
+        block.scales[row], block.floors[row] = round_point(block.words[row], query, centres[cloud], shrink)
         block.worst[row], block.counts[row, 0], block.counts[row, 1] = np.inf, 0, NO_POINT
 
     for start in range(0, points.shape[0], _COLUMNS):
         stop = min(start + _COLUMNS, points.shape[0])
-        for column in range(start, stop, width):
-            panel = reshape(targets.panels[cloud, column * dims :], dims, width)
-            floors = reshape(targets.floors[cloud, column:], 1, width)
-            for row in range(top, top + count, TILE_ROWS):
-                part = min((row - top) // TILE_ROWS, PANEL - 1) * dims * lanes_in(1, floors)
-                upcoming = targets.panels[cloud, (column + width) * dims + part :]
-                tile = Tile(block.bounds[row:, column - start :], block.scaled[row:], panel, floors, 0, upcoming)
-                multiply_tile(TILE_ROWS, PANEL, False, tile)
+        for column in range(start, stop, WIDTH):
+            panel = _panel(targets, cloud, column)
+            for tile in range(ceil_div(count, ROWS)):
+                row = top + tile * ROWS
+                rounded = Rounded(block.words[row:], block.scales[row:], block.floors[row:])
+                bound_tile(block.bounds[row:, column - start :], rounded, panel, tile)
         for row in range(count):
             if block.floors[top + row] > -np.inf or is_finite(queries, first + row, dims):
                 _sift(block, top + row, queries[first + row], points[:stop], start, k)
@@ -240,16 +214,17 @@ def _first_cut(bounds: Array, count: int, k: int) -> float:
 
 @native
 def _measure(block: _Block, row: int, query: Array, points: Array, chosen: Array, k: int) -> None:
-    """Up to a vector of points. Their terms are transposed, so that each sum runs in axis order."""
-    terms, total, dims = local(query, PACKET, PACKET), full(query, 0, PACKET), query.shape[0]
-    for axis in range(0, dims, PACKET):
-        own = load_clipped(query, axis, PACKET)
-        for slot in range(PACKET):
-            difference = own - load_clipped(points[chosen[min(slot, chosen.shape[0] - 1)]], axis, PACKET)
-            store(terms[slot], 0, difference * difference)
-        _transpose(terms)
-        for slot in range(PACKET):
-            total += load(terms[slot], 0, PACKET)
+    """Up to a vector of points, one to a lane, so that each sum runs in axis order."""
+    rows, columns = local(np.int32, PACKET), local(query, QUAD, PACKET)
+    total, dims = full(query, 0, PACKET), query.shape[0]
+    store(rows, 0, where(lane_numbers(PACKET) < chosen.shape[0], load(chosen, 0, PACKET), chosen[0]))
+    for axis in range(0, dims - QUAD + 1, QUAD):
+        gather_columns(columns, points, rows, axis, QUAD)
+        for column in range(QUAD):
+            total += term(load(columns[column], 0, PACKET) - query[axis + column], 2)
+    for axis in range(dims - dims % QUAD, dims):
+        gather_columns(columns, points, rows, axis, 1)
+        total += term(load(columns[0], 0, PACKET) - query[axis], 2)
     distances, hits, count = local(query, PACKET), hits_of(block.hits, row), block.counts[row, 0]
     store(distances, 0, total)
     for slot in range(chosen.shape[0]):

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from fusewright.core.language import ceil_div
 from fusewright.core.target import TARGET
-from fusewright.linalg.tile import TILE_ROWS
+from fusewright.points.cpu.bounds import ROWS
 from fusewright.points.cpu.clouds import FEW_DIMS, MOST_TREE_DIMS
 from fusewright.points.cpu.metric import PACKET
 from fusewright.points.cpu.single import TOGETHER
@@ -91,7 +91,7 @@ def _screen(queries: int, targets: int, dims: int, k: int) -> float:
     measuring = (1 + ceil_div(k, PACKET)) * (dims + 2 * PACKET) * _MEASURE
     each = targets * (dims * _PRODUCT_TERM + _SIFT) + measuring + k * (_HIT + k * _HIT_PAIR)
     packing = (queries + targets) * ceil_div(dims, PACKET) * PACKET * _GATHER
-    return 10 * _SCAN_START + packing + (queries + TILE_ROWS) * (each + _SCAN_START)
+    return 10 * _SCAN_START + packing + (queries + ROWS) * (each + _SCAN_START)
 
 
 def _packet_walks(queries: int, targets: int, k: int) -> float:
