@@ -176,6 +176,10 @@ def test_colours_before_a_cloud_that_could_pass_for_colours(write, scale):
     assert np.array_equal(read_points(path, columns=(0, 1, 2)), COLOURS)
 
 
+def test_an_empty_column_does_not_hide_the_points_after_colours(refuse):
+    refuse("a.csv", table([[*rgb, "", *xyz] for rgb, xyz in zip(COLOURS, CLOUD, strict=True)], ","), "or colours")
+
+
 @pytest.mark.parametrize("axes", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
 def test_voxels_in_the_order_of_their_grid_are_not_colours(write, axes):
     random = np.random.default_rng(1)

@@ -55,7 +55,7 @@ def read_asc(source: Source, request: Request) -> Mesh:
 
 def _doubt_axes(points: Array, layout: Layout) -> str | None:
     columns = zip(*(cells[max(layout.axes) + 1 :] for cells in layout.rows[:_DOUBTED_ROWS]), strict=True)
-    numeric = takewhile(lambda column: any(map(is_number, column)), columns)
+    numeric = takewhile(lambda column: any(map(is_number, column)), filter(any, columns))
     further = np.array([list(map(to_number, column)) for column in numeric], np.float64).T
     if doubt := doubt_first_column(points, further):
         return doubt
