@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from fusewright.formats import lzf, read_points
 from fusewright.formats.source import BadFile
-from tests.formats.samples import POINTS, pcd, table
+from tests.formats.samples import POINTS, lzf_literals, pcd, table
 
 
 @pytest.mark.parametrize(
@@ -21,9 +21,14 @@ def test_lzf(packed, unpacked):
     assert lzf.decompress(packed, len(unpacked), 0).tobytes() == unpacked
 
 
-def test_lzf_without_kernels(monkeypatch):
-    monkeypatch.setattr(lzf, "WHY_NO_KERNELS", "asked")
-    assert lzf.decompress(b"\2xyz\0a\xe0\xff\0\x21\x0b", 271, 0).tobytes() == b"xyz" + b"a" * 265 + b"xyz"
+@pytest.mark.parametrize("why_no_kernels", [None, "asked"])
+def test_lzf_repeats_every_short_period(why_no_kernels, monkeypatch):
+    monkeypatch.setattr(lzf, "WHY_NO_KERNELS", why_no_kernels)
+    for period in range(1, 70):
+        pattern = bytes(range(period))
+        for length in (9, 31, 32, 33, 65, 264):
+            packed = lzf_literals(pattern) + bytes([0xE0, length - 9, period - 1])
+            assert lzf.decompress(packed, period + length, 0).tobytes() == (pattern * 265)[: period + length]
 
 
 @pytest.mark.kernels
