@@ -144,6 +144,9 @@ def _walk(point: Array, tree: Tree, hits: Hits, row: Matches, limit: float, want
             tree.indices[child - leaves],
         )
         if is_nearest:
+            # In a large tree the misses would come one after another: this leaf's indices, and then the next leaf.
+            prefetch(indices, 0)
+            _prefetch_leaf(tree, child - leaves - slot + (min_lanes(order) & SLOT_BITS), dims)
             least = min_lanes(distances)
             index = indices[lowest_bit(mask_bits(distances == least))]
             if not beats(least, index, worst, worst_index):
@@ -167,6 +170,14 @@ def _walk(point: Array, tree: Tree, hits: Hits, row: Matches, limit: float, want
         row.distances[0], row.indices[0] = worst if count else np.inf, worst_index if count else -1
     else:
         write_best(hits, count, row, wanted.k)
+
+
+@inline
+def _prefetch_leaf(tree: Tree, leaf: int, dims: int) -> None:
+    """It need not exist."""
+    for axis in range(dims):
+        prefetch(tree.points[leaf, axis], 0)
+    prefetch(tree.indices[leaf], 0)
 
 
 @inline
