@@ -77,16 +77,23 @@ def multiply_add(dtype: torch.dtype, weights: Staged, left: Staged, sums: Staged
     if dtype.itemsize == 1:
         return _instruction(f"aarch64.neon.sdot.{mangled(sums.value.type)}.v16i8", sums, left, weights)
     if TARGET.triple.startswith("x86"):
-        return sums + int16_pair_sums(left, weights)
+        return sums + _instruction(_PMADDWD[TARGET.vector_bytes], left, weights)
     products = left.to(torch.int32) * weights.to(torch.int32)
     return sums + products.shuffled(range(0, products.lanes, 2)) + products.shuffled(range(1, products.lanes, 2))
 
 
-def int16_pair_sums(a: Staged, b: Staged) -> Staged:
-    """Each lane of int32 holds two int16, whose products are added."""
+def int16_pair_sums(word: Pointer, words: Staged) -> Staged:
+    """Each int32 holds two int16. In each lane, the sum of their products with those of one `word` in memory."""
+    pairs = _as(words, torch.int16)
     if TARGET.triple.startswith("x86"):
-        return _instruction(_PMADDWD[TARGET.vector_bytes], _as(a, torch.int16), _as(b, torch.int16))
-    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16)
+        return _instruction(_PMADDWD[TARGET.vector_bytes], _as(word.load().spread(words.lanes), torch.int16), pairs)
+    # Parted before they are widened, so that Arm takes `smlal`.
+    first, second = (
+        pairs.shuffled(range(half, pairs.lanes, 2)).to(torch.int32)
+        * word.view(torch.int16)[half].spread(words.lanes).to(torch.int32)
+        for half in (0, 1)
+    )
+    return first + second
 
 
 def pair_sums(dtype: torch.dtype, weights: Staged, left: Staged) -> Staged:

@@ -31,14 +31,14 @@ from fusewright.core.language import (
     sum_lanes,
 )
 from fusewright.core.staging.functions import Code
-from fusewright.core.staging.values import Staged
+from fusewright.core.staging.values import Index
 from fusewright.core.target import TARGET
 from fusewright.linalg.integers import int16_pair_sums
 from fusewright.points.cpu.columns import QUAD
 from fusewright.points.cpu.metric import PACKET
 
-# A tile's sums take half the registers. Adding integers is quick, so more would hide nothing, and they would spill.
-ROWS, WIDTH = 4, TARGET.vector_registers // 8 * TARGET.lanes(torch.int32)  # queries, and targets
+# Adding integers is quick, so a larger tile would hide no more latency, and it would spill.
+ROWS, WIDTH = 4, (4 if TARGET.isa == "avx512" else 2) * TARGET.lanes(torch.int32)  # queries, and targets
 MOST_TILES = 16  # that share a panel while it is in the cache. Each prefetches its part of the next.
 
 _LENGTH = 32_000  # leaves room in an int16 for the error of a norm
@@ -84,7 +84,7 @@ def _offsets(point: Array, centre: Array, axis: int) -> Vector:
 
 
 @staged
-def bound_tile(code: Code, bounds: Array, queries: Rounded, panel: Rounded, number: Staged) -> None:
+def bound_tile(code: Code, bounds: Array, queries: Rounded, panel: Rounded, number: Index) -> None:
     """The bounds of `ROWS` queries on `WIDTH` targets, without the queries' floors.
 
     The queries' words are `(ROWS, depth)` and the panel's `(depth, WIDTH)`, for a depth of whole `QUAD`s. `number`
@@ -101,9 +101,8 @@ def bound_tile(code: Code, bounds: Array, queries: Rounded, panel: Rounded, numb
         for step in (quad * QUAD + step for step in range(QUAD)):
             targets = [(panel.words.start + step * WIDTH + column).load(lanes) for column in columns]
             for row, own in zip(rows, sums, strict=True):
-                query = row[step].spread(lanes)
                 for words, total in zip(targets, own, strict=True):
-                    total.set(total.get() + int16_pair_sums(query, words))
+                    total.set(total.get() + int16_pair_sums(row + step, words))
     for row, own in enumerate(sums):
         factor = queries.scales.start[row] * -2.0
         for column, total in zip(columns, own, strict=True):

@@ -30,7 +30,7 @@ def gather_columns(code: Code, columns: Array, points: Array, rows: Array, axis:
     else:
         vectors = [_joined([starts[quad + row].load(QUAD) for quad in _QUADS]) for row in range(QUAD)]
         for _ in range(2):
-            vectors = [_shuffled(*vectors[pair : pair + 2], lanes) for lanes in (_EVEN, _ODD) for pair in (0, 2)]
+            vectors = [_shuffled(vectors[i], vectors[i + 1], lanes) for lanes in (_EVEN, _ODD) for i in (0, 2)]
     for column, vector in enumerate(vectors):
         (columns.start + column * columns.strides[0]).store(vector)
 
