@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusewright as fw
@@ -63,6 +64,25 @@ def test_tracers_that_would_drop_the_check_are_refused():
         torch.jit.script(model)
     with pytest.raises(ValueError, match="Trace the original"):
         torch.fx.symbolic_trace(Function(model))
+
+
+class Positioned(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.position, self.norm = nn.Linear(8, 8), nn.Parameter(1e5 * torch.randn(8)), nn.LayerNorm(8)
+
+    def forward(self, x):
+        return self.norm(self.linear(x) + self.position)
+
+
+def test_fx_is_refused_at_a_root_that_holds_a_scaled_weight():
+    model, original, plan = with_original(Positioned(), x := torch.randn(4, 8))
+    assert repr(model).startswith("Positioned(")
+    for root in (model, model.linear, pickle.loads(pickle.dumps(model))):
+        with pytest.raises(ValueError, match="Trace the original"):
+            torch.fx.symbolic_trace(root)
+    plan.undo(model)
+    assert_same(torch.fx.symbolic_trace(model)(x), original(x))
 
 
 def counted(model, x):

@@ -181,6 +181,8 @@ script_overload = _overload_method
 add_parametrized_class: Callable[[nn.Module], None] = parametrize._inject_new_class
 replicate_as_plain_module: Callable[[nn.Module], nn.Module] = nn.Module._replicate_for_data_parallel
 _read_attribute = nn.Module.__getattr__
+is_symbolic_tracing: Callable[[], bool] = torch.fx._symbolic_trace.is_fx_symbolic_tracing
+NAME_GETTER = "_get_name"  # the one method of its root that torch.fx calls on the instance, and not on the class
 
 
 def parametrization_cache() -> dict[tuple[int, str], Any] | None:

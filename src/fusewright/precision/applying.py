@@ -9,11 +9,11 @@ from types import FunctionType
 import torch
 from torch import Tensor, nn
 
-from fusewright.core.internals import load_state_dict_pre_hooks_of, state_dict_hooks_of
+from fusewright.core.internals import NAME_GETTER, load_state_dict_pre_hooks_of, state_dict_hooks_of
 from fusewright.precision import saving
 from fusewright.precision.changes import Change, by_tensor, change_modules, owner
 from fusewright.precision.graph import NUMBERS
-from fusewright.precision.guard import Guard, MethodGuard, ReaderGuard, Unscaled, refuse_scripting
+from fusewright.precision.guard import Guard, MethodGuard, ReaderGuard, Unscaled, name_unless_traced, refuse_scripting
 from fusewright.precision.hooks import all_hooks
 from fusewright.precision.records import Record, Sample, record_of, records
 from fusewright.precision.replicas import RECORD, Stored
@@ -31,6 +31,7 @@ def make(
     for module, change in _local(model, stored, changes):
         record = _record(module)
         record.changes.append(change)
+        vars(module)[NAME_GETTER] = partial(name_unless_traced, getattr(module, NAME_GETTER)())
         if change.kind in ("tensor", "gain") and change.name not in record.before:
             record.before[change.name] = Sample.of(getattr(module, change.name))
         if change.kind == "tensor":
@@ -163,7 +164,7 @@ def _detach(module: nn.Module) -> None:
     if record.settings:
         saving.set_config(module, record.settings)
     methods = [name for name, item in vars(module).items() if isinstance(item, MethodGuard)]
-    for name in ("save_pretrained", "__prepare_scriptable__", *methods):
+    for name in ("save_pretrained", "__prepare_scriptable__", NAME_GETTER, *methods):
         vars(module).pop(name, None)
     if "forward" in vars(module) and vars(module)["forward"] is record.guard:
         del vars(module)["forward"]

@@ -22,6 +22,7 @@ from fusewright.core.internals import (
     forward_pre_hooks_of,
     is_in_backward,
     is_jit_tracing,
+    is_symbolic_tracing,
     tree_leaves,
 )
 from fusewright.precision.following import Verdict, follow
@@ -46,6 +47,7 @@ T = TypeVar("T")
 _NO_CALL = "no call"
 _MOST_VERDICTS = 256
 _CACHE_MARK = "_filled_by_rescaled_model"
+_NO_FX = "`torch.fx` can't check a call of a rescaled model. Trace the original, and rescale that."
 _checking = threading.Lock()  # a rehearsal sets process-wide flags of torch's, and takes them back
 
 
@@ -173,7 +175,7 @@ class Guard:
     def _judge(self, call: Batch, again: bool) -> Verdict:
         module = self.frozen.train(self.module.training) if self.frozen is not None else self.module
         if any(isinstance(leaf, torch.fx.Proxy) for leaf in tree_leaves(call)):
-            raise ValueError("`torch.fx` can't check a call of a rescaled model. Trace the original, and rescale that.")
+            raise ValueError(_NO_FX)
         if (found := structure(module)) != self._structure or (self._zeros() and not self._valid_watch()):
             self._structure, self._verdicts = found, {}
         self._watch = None
@@ -313,6 +315,13 @@ class Unscaled(UserHook):
 def refuse_scripting() -> None:
     """`torch.jit.script` calls this first. Pickles name it."""
     raise ValueError("`torch.jit.script` would drop a rescaled model's check on calls. Trace or export it instead.")
+
+
+def name_unless_traced(name: str) -> str:
+    """torch.fx goes round its root's guard, and would read scaled tensors as they are. Pickles name this."""
+    if is_symbolic_tracing():
+        raise ValueError(_NO_FX)
+    return name
 
 
 def freeze_guards(model: nn.Module) -> list[nn.Module]:
