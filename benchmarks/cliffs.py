@@ -9,7 +9,7 @@ import torch
 
 import fusewright as fw
 from benchmarks import recurrent, reparam
-from benchmarks.harness import THREADS, Race, beside, freed_memory_kept, main, ratio, threads
+from benchmarks.harness import THREADS, Race, freed_memory_kept, main, ratio, threads
 
 # (clouds, queries, targets, coordinates, k), where k of None is Chamfer's two directions.
 POINTS = {
@@ -73,7 +73,7 @@ def _sweep(families, passes, agree):
                 min(zip(ratios, cases, strict=True), key=lambda pair: pair[0]) for ratios in measured
             )
             worst = (f"{ratio(value)} at {case}" for value, case in against_torch)
-            yield family, label, *worst, f"{gain:.2f}× at {where}"
+            yield family, label, *worst, f"{ratio(gain)} at {where}"
 
 
 def _searches(clouds, queries, targets, dims, k):
@@ -138,7 +138,7 @@ def _a_core_taken():
 
 
 def crowded_machine():
-    yield "work", "crowding", "our slowdown", "torch's slowdown", "speed-up when crowded"
+    yield "work", "crowding", "speed that we keep", "that torch keeps", "speed-up when crowded"
     work = {
         "Chamfer, 8 × 1024": (_searches(8, 1024, 1024, 3, None), _distances_agree),
         "weight norm (1024, 1024)": (reparam.contenders(reparam.both_ways, (1024, 1024), 0), reparam.agree),
@@ -152,8 +152,8 @@ def crowded_machine():
             for label, crowd in crowds.items():
                 with crowd():
                     crowded = Race(calls, agree, seconds=2)
-                ours, theirs = (crowded.seconds(who) / quiet.seconds(who) for who in calls)
-                yield name, label, *beside(ours, theirs, "{:.2f}×"), ratio(crowded.speedup())
+                kept = (f"{quiet.seconds(who) / crowded.seconds(who):.0%}" for who in calls)
+                yield name, label, *kept, ratio(crowded.speedup())
 
 
 if __name__ == "__main__":

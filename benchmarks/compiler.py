@@ -251,7 +251,7 @@ def compiled_layers():
 
 
 def compiled_half_size_weights():
-    yield "layer", "weights", "error", *(f"against float32, {count} thread(s)" for count in THREADS)
+    yield "layer", "weights", "error", *(f"against float32, {count} thread{'s' * (count > 1)}" for count in THREADS)
     for kind in (nn.LSTM, nn.GRU):
         layer, x = make(kind, (75, 1, 512, 512), {})
         for storage in (torch.float16, torch.bfloat16):

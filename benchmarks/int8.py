@@ -80,7 +80,7 @@ def int8_against_float32():
     yield *header("layer"), "error", "weights' memory"
     layers = {f"GRU {shape}": make(nn.GRU, shape, {}) for shape in SHAPES[:3]}
     layers |= {f"LSTM {shape}": make(nn.LSTM, shape, {}) for shape in SHAPES[::3]}
-    layers |= {f"Linear(1024, 1024), {n} row(s)": (nn.Linear(1024, 1024), torch.randn(n, 1024)) for n in (1, 128)}
+    layers |= {f"Linear(1024, 1024), batch {n}": (nn.Linear(1024, 1024), torch.randn(n, 1024)) for n in (1, 128)}
     for name, (layer, x) in layers.items():
         (model, feed), row = export(layer, x=x), [name]
         calls = {dtype: functools.partial(fw.compile(model, weights=dtype).run, feed) for dtype in (torch.int8, None)}

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 import fusewright as fw
 from benchmarks.compiler_peers import REST, onnx_runtime
-from benchmarks.harness import THREADS, Race, beside, duration, header, main, peak_bytes, ratio, threads
+from benchmarks.harness import THREADS, Race, duration, header, main, peak_bytes, ratio, threads
 from benchmarks.outside import SHARED
 from examples.write_a_cell import SLSTM, LayerNormLSTM, LightGRU, ResettingLSTM
 
@@ -112,21 +112,14 @@ def layer_and_cell(name, steps, batch, inputs, hidden):
 
 
 def scan_against_layers():
-    yield (
-        "cell",
-        "steps, batch, input, hidden",
-        "time, 1 thread",
-        "over the layer's",
-        "time, 2 threads",
-        "over the layer's",
-    )
+    yield header("cell", "steps, batch, input, hidden")
     for shape in SHAPES:
         for name in ("LSTM", "GRU"):
             columns = []
             for count in THREADS:
                 with threads(count):
                     race = Race(layer_and_cell(name, *shape), agree, seconds=0.5)
-                columns += duration(race.seconds()), beside(1 / race.speedup(), 1, "{:.2f}×")[0]
+                columns += duration(race.seconds()), ratio(race.speedup())
             yield name, ", ".join(map(str, shape)), *columns
 
 
