@@ -157,8 +157,9 @@ def test_weights_that_bytes_cannot_hold_stay_as_they_are(spoil):
 
 def test_float64_is_refused():
     layer = nn.GRU(3, 20).double().eval()
-    with pytest.raises(ValueError, match="this GRU is in float64"):
-        fw.compile(export(layer, torch.randn(2, 2, 3).double()), weights=torch.int8)
+    for source in (layer, export(layer, torch.randn(2, 2, 3).double())):
+        with pytest.raises(ValueError, match="this GRU is in float64"):
+            fw.compile(source, weights=torch.int8)
 
 
 def test_a_pickle_holds_only_the_bytes():

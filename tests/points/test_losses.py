@@ -199,6 +199,7 @@ X = torch.zeros(2, 5, 3)
     ("x", "y", "options", "error", "message"),
     [
         (X.mT, X, {}, ValueError, r"5 coordinates and y has 3: got \(2, 3, 5\) and \(2, 5, 3\).*transpose x"),
+        (X, X.mT, {}, ValueError, r"3 coordinates and y has 5.*transpose y"),
         (X, X[:1], {}, ValueError, r"batch of 2 clouds and y of 1: got \(2, 5, 3\) and \(1, 5, 3\)"),
         (X, X.long(), {}, TypeError, r"y has dtype torch.int64.*\(2, 5, 3\) and \(2, 5, 3\)"),
         (X, X.to("meta"), {}, ValueError, r"x is on cpu and y is on meta: got \(2, 5, 3\) and \(2, 5, 3\)"),

@@ -48,6 +48,7 @@ def compile(source: Any, example_inputs: Any = None, *, weights: torch.dtype | N
     elif isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         return compile_traced(source, storage, None, example)
     elif isinstance(source, torch.nn.Module):
+        _check_storage(source, storage)
         return compile_module(source, storage, example)
     elif isinstance(source, torch.export.ExportedProgram):
         model = compile_exported(source, storage)
@@ -106,6 +107,15 @@ def compile_exported(source: Any, storage: torch.dtype | None) -> CompiledModel:
         return compile_module(source.module(), storage, None, exported.signature_of(source)[0])
 
 
+def _check_storage(module: torch.nn.Module, storage: torch.dtype | None) -> None:
+    """The passes refuse this too, but a frame that fails to compile would just run as Python."""
+    for layer in module.modules() if storage else ():
+        is_recurrent = isinstance(layer, torch.nn.RNNBase | torch.nn.RNNCellBase)
+        if is_recurrent and any(weight.dtype == torch.float64 for weight in layer.parameters()):
+            kind = type(layer).__name__
+            raise ValueError(f"weights in {storage} are computed in float32, but this {kind} is in float64")
+
+
 @contextlib.contextmanager
 def _plain_modes() -> Iterator[None]:
     """Constants are folded as the graph is built, and must not depend on the caller's modes."""
@@ -136,6 +146,8 @@ def _load_torch(path: Path) -> Any:
             loaded = torch.jit.load(file) if "constants.pkl" in names else torch.load(file, weights_only=False)
         except Exception as error:  # unpickling can raise anything
             raise ValueError(f"{path} is damaged, or is not a PyTorch model that loads here: {error}") from error
+    if isinstance(loaded, CompiledModel):
+        raise ValueError(f"{path} is compiled already: open it with torch.load(path, weights_only=False)")
     if not isinstance(loaded, torch.nn.Module):
         raise ValueError(
             f"{path} holds a {type(loaded).__name__}, not a model: load it into its module, and compile that"

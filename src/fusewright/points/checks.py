@@ -63,7 +63,9 @@ def check_clouds(x: Tensor, y: Tensor, x_name: str = "x", y_name: str = "y") -> 
             f"got {shapes(x, y)}"
         )
     if x_shape[-1] != y_shape[-1]:
-        suspect = x_name if x_shape[-2] == y_shape[-1] else y_name if y_shape[-2] == x_shape[-1] else None
+        sides = (x_name, x_shape, y_shape), (y_name, y_shape, x_shape)
+        mended = [(own[-1], name) for name, own, other in sides if own[-2] == other[-1]]
+        _, suspect = max(mended, default=(0, None))  # of two, the one with more coordinates
         raise ValueError(
             f"{x_name} has {x_shape[-1]} coordinates and {y_name} has {y_shape[-1]}: got {shapes(x, y)}. "
             f"Clouds are (batch, points, coordinates){f'; transpose {suspect}?' if suspect else '.'}"

@@ -331,7 +331,10 @@ def _as_call(signature: Signature, tensors: Mapping[str, Any]) -> Call:
 def _sample(form: Input, wanted: Sequence[int | None] | None, seen: Sequence[int] | None, is_named: bool) -> Tensor:
     """Dynamo fixes a size of 1, so one that was asked to stay dynamic is at least 2. Ones are valid indices."""
     if wanted is None or (seen is None and None in wanted and not is_named):
-        raise InputError(f"an export needs the shape of {form}: give it in shapes, with None for a dynamic size")
+        raise InputError(
+            f"an export needs the shape of {form}: give it in shapes, with None for a dynamic size, "
+            "or to the command in --shape, with -1"
+        )
     pairs = zip(wanted, seen or [2] * len(wanted), strict=True)
     shape = [max(known, 2 * is_named) if size is None else size for size, known in pairs]
     return torch.ones(shape, dtype=form.dtype, device=CPU)
