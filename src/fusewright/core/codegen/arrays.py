@@ -12,10 +12,10 @@ from numba import types
 from numba.extending import make_attribute_wrapper
 
 from fusewright.core import language
-from fusewright.core.codegen.rules import ArrayType, Meaning, Type, VectorType, constant, rule, scalar_of, shuffle
+from fusewright.core.codegen.rules import ArrayType, Meaning, Type, VectorType, constant, rule, scalar_of
 from fusewright.core.internals import cgutils
 from fusewright.core.staging.halves import narrow, widen
-from fusewright.core.staging.llvm import I8, I32, I64, Value, llvm_intrinsic, mangled
+from fusewright.core.staging.llvm import I8, I32, I64, Value, llvm_intrinsic, mangled, shuffle
 from fusewright.core.target import TARGET
 
 make_attribute_wrapper(ArrayType, "shape", "shape")

@@ -124,11 +124,6 @@ def scalar_of(like: Type) -> Type:
     return like.instance_type if isinstance(like, types.NumberClass) else types.unliteral(like)
 
 
-def shuffle(builder: ir.IRBuilder, a: Value, b: Value, lanes: Sequence[int]) -> Value:
-    """These lanes of `a` followed by `b`."""
-    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
-
-
 def call_natively(
     context: Any, builder: ir.IRBuilder, function: Type, argument_types: Sequence[Type], arguments: Sequence[Value]
 ) -> None:

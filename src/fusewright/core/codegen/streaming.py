@@ -7,9 +7,9 @@ from numba import types
 
 from fusewright.core import language
 from fusewright.core.codegen.arrays import Window
-from fusewright.core.codegen.rules import ArrayType, Meaning, Type, VectorType, rule, shuffle
+from fusewright.core.codegen.rules import ArrayType, Meaning, Type, VectorType, rule
 from fusewright.core.staging.halves import narrow
-from fusewright.core.staging.llvm import I32, I64, Value, llvm_intrinsic
+from fusewright.core.staging.llvm import I32, I64, Value, llvm_intrinsic, shuffle
 from fusewright.core.target import TARGET
 
 

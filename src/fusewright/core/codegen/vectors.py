@@ -9,8 +9,8 @@ from llvmlite import ir
 from numba import types
 
 from fusewright.core import language
-from fusewright.core.codegen.rules import ConstType, Meaning, Type, VectorType, constant, rule, scalar_of, shuffle
-from fusewright.core.staging.llvm import I1, I32, I64, Value, llvm_intrinsic, mangled
+from fusewright.core.codegen.rules import ConstType, Meaning, Type, VectorType, constant, rule, scalar_of
+from fusewright.core.staging.llvm import I1, I32, I64, Value, llvm_intrinsic, mangled, shuffle
 from fusewright.core.staging.values import Staged, llvm_type
 from fusewright.core.target import TARGET
 
@@ -48,7 +48,7 @@ def _lanewise(compute: Callable[..., Staged], result: Callable[[Any], Type] = la
 
 
 def _every_other(first: int) -> Callable[[Staged, Staged], Staged]:
-    return lambda a, b: a.holding(shuffle(a.builder, a.value, b.value, range(first, 2 * a.lanes, 2)))
+    return lambda a, b: a.shuffled(range(first, 2 * a.lanes, 2), b)
 
 
 def _across_lanes(combine: Callable[[Staged, Staged], Staged]) -> Any:

@@ -1,5 +1,6 @@
 """LLVM's types and intrinsics, for staged code and for the kernel language alike."""
 
+from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -16,6 +17,11 @@ def shaped_like(value: Value, element: ir.Type) -> ir.Type:
 
 def mangled(kind: ir.Type) -> str:
     return f"v{kind.count}{kind.element.intrinsic_name}" if isinstance(kind, ir.VectorType) else kind.intrinsic_name
+
+
+def shuffle(builder: ir.IRBuilder, a: Value, b: Value, lanes: Sequence[int]) -> Value:
+    """These lanes of `a` followed by `b`."""
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 
 def call_symbol(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: Value) -> Value:

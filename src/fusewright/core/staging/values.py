@@ -8,7 +8,7 @@ import torch
 from llvmlite import ir
 
 from fusewright.core.staging import halves
-from fusewright.core.staging.llvm import F32, F64, I1, I32, Value, call_symbol, llvm_intrinsic, mangled
+from fusewright.core.staging.llvm import F32, F64, I1, I32, Value, call_symbol, llvm_intrinsic, mangled, shuffle
 
 Number: TypeAlias = Union["Staged", float]
 Index: TypeAlias = Union["Staged", int]
@@ -160,11 +160,12 @@ class Staged:
             else Staged(self.builder, self.builder.extract_element(self.value, I32(lane)), self.dtype)
         )
 
-    def shuffled(self, lanes: Sequence[int]) -> "Staged":
-        if len(lanes) == 1:
+    def shuffled(self, lanes: Sequence[int], other: "Staged | None" = None) -> "Staged":
+        """These lanes, of this vector followed by the other."""
+        if other is None and len(lanes) == 1:
             return self.lane(lanes[0])
-        order = ir.VectorType(I32, len(lanes))(list(lanes))
-        return Staged(self.builder, self.builder.shuffle_vector(self.value, self.value, order), self.dtype, len(lanes))
+        value = shuffle(self.builder, self.value, (self if other is None else other).value, lanes)
+        return Staged(self.builder, value, self.dtype, len(lanes))
 
     def across_lanes(self, combine: Callable[["Staged", "Staged"], "Staged"]) -> "Staged":
         """All lanes combined in a fixed tree."""

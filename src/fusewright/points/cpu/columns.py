@@ -3,11 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from llvmlite import ir
 
 from fusewright.core.language import Array, staged
 from fusewright.core.staging.functions import Code
-from fusewright.core.staging.llvm import I32
 from fusewright.core.staging.values import Index, Staged, from_lanes
 from fusewright.points.cpu.metric import PACKET
 
@@ -30,7 +28,7 @@ def gather_columns(code: Code, columns: Array, points: Array, rows: Array, axis:
     else:
         vectors = [_joined([starts[quad + row].load(QUAD) for quad in _QUADS]) for row in range(QUAD)]
         for _ in range(2):
-            vectors = [_shuffled(vectors[i], vectors[i + 1], lanes) for lanes in (_EVEN, _ODD) for i in (0, 2)]
+            vectors = [vectors[i].shuffled(lanes, vectors[i + 1]) for lanes in (_EVEN, _ODD) for i in (0, 2)]
     for column, vector in enumerate(vectors):
         (columns.start + column * columns.strides[0]).store(vector)
 
@@ -38,10 +36,4 @@ def gather_columns(code: Code, columns: Array, points: Array, rows: Array, axis:
 def _joined(parts: Sequence[Staged]) -> Staged:
     if (half := len(parts) // 2) == 0:
         return parts[0]
-    return _shuffled(_joined(parts[:half]), _joined(parts[half:]), range(len(parts) * parts[0].lanes))
-
-
-def _shuffled(a: Staged, b: Staged, lanes: Sequence[int]) -> Staged:
-    """Those lanes of `a` followed by `b`."""
-    order = ir.VectorType(I32, len(lanes))(list(lanes))
-    return Staged(a.builder, a.builder.shuffle_vector(a.value, b.value, order), a.dtype, len(lanes))
+    return _joined(parts[:half]).shuffled(range(len(parts) * parts[0].lanes), _joined(parts[half:]))
