@@ -90,11 +90,11 @@ def test_it_names_the_option_where_it_finds_no_sizes(tmp_path):
 
 
 def test_stages_and_opaque_calls_are_printed(tmp_path):
-    model = onnx_model([node("TopK", ["x", "k"], ["y", "places"])], {"x": [50]}, ["y"], {"k": np.array([40])})
+    model = onnx_model([node("Pow", ["x", "x"], ["y"])], {"x": np.arange(50)}, ["y"])
     (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
     output = check(tmp_path / "model.onnx", "--stage", "frontend", "--stage", "graph").output
-    assert output.count("graph(x: float32[50]):") == 2
-    assert re.search(r"not native code:\n.*sort", output)
+    assert output.count("graph(x: int64[50]):") == 2
+    assert re.search(r"not native code:\n.*pow", output)
 
 
 def test_a_long_compile_shows_its_stages(model, monkeypatch):

@@ -240,6 +240,11 @@ class RandomGraph:
             return ops.cumsum(self.g, self.number(x), self.axis(x))
         return ops.arg_reduce(self.g, self.choose(["min", "max"]), self.exact(x), self.axis(x), last=self.chance())
 
+    def make_top_k(self, x):
+        axis = self.axis(x)
+        k = sizes.minimum(self.choose([1, 2, 3, 9]), x.shape[axis])
+        return self.choose(ops.top_k(self.g, self.exact(x), k, axis, self.chance()))
+
     def make_norm(self, x):
         x, axes = self.real(x), self.axes(x)
         return (

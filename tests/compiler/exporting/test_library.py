@@ -180,14 +180,22 @@ def test_an_input_of_open_rank_needs_its_shape(tmp_path):
     assert_same(results(exported(compiled, tmp_path, shapes={"x": (None, 2)}), x), -x)
 
 
-def test_shapes_settle_a_rank_and_remove_a_call_into_torch(tmp_path):
+def test_shapes_settle_a_rank(tmp_path):
     nodes = [node("Shape", ["x"], ["k"], end=1), node("TopK", ["x", "k"], ["y", "at"], axis=0)]
     source = onnx_model([*nodes, node("Squeeze", ["y"], ["z"])], {"x": ["rows", "columns"]}, ["z"])
-    compiled, x = fw.compile(source), np.float32([[2], [7], [1], [3]])
-    assert_same(results(exported(compiled, tmp_path, shapes={"x": (4, 1)}), x), np.float32([7, 3, 2, 1]))
-    for shape, obstacle in [((4, None), "rank of the output 'z'"), ((99, 1), "sort.* is a call into torch")]:
-        with pytest.raises(NotImplementedError, match=obstacle):
-            compiled.export(tmp_path, shapes={"x": shape})
+    compiled, x = fw.compile(source), np.random.default_rng(0).normal(size=(300, 1)).astype(np.float32)
+    assert_same(results(exported(compiled, tmp_path, shapes={"x": (300, 1)}), x), -np.sort(-x[:, 0]))
+    with pytest.raises(NotImplementedError, match="rank of the output 'z'"):
+        compiled.export(tmp_path, shapes={"x": (4, None)})
+
+
+def test_shapes_remove_a_call_into_torch(tmp_path):
+    compiled = fw.compile(onnx_model([node("DFT", ["x"], ["y"], axis=1)], {"x": ["frames", 1024, 1]}, ["y"], opset=17))
+    x = np.random.default_rng(0).normal(size=(2, 1024, 1)).astype(np.float32) / 32
+    expected = np.fft.fft(x, axis=1).astype(np.complex64).view(np.float32)
+    assert_same(results(exported(compiled, tmp_path, shapes={"x": x.shape}), x), expected)
+    with pytest.raises(NotImplementedError, match="fourier is a call into torch"):
+        compiled.export(tmp_path, shapes={"x": (99, 1024, 1)})
 
 
 def test_fixed_sizes_with_memory_for_each_thread(tmp_path):
@@ -199,8 +207,8 @@ def test_fixed_sizes_with_memory_for_each_thread(tmp_path):
 
 @pytest.mark.parametrize("target", [None, "aarch64"])
 def test_a_refusal_lists_what_is_in_the_way(target, tmp_path):
-    nodes = [node("Pow", ["n", "n"], ["y"]), node("TopK", ["x", "k"], ["z", "at"])]
-    source = onnx_model(nodes, {"n": np.ones(3, np.int64), "x": [50]}, ["y", "z"], {"k": np.int64([40])})
+    nodes = [node("Pow", ["n", "n"], ["y"]), node("DFT", ["x"], ["z"], axis=1)]
+    source = onnx_model(nodes, {"n": np.ones(3, np.int64), "x": [17, 1024, 1]}, ["y", "z"], opset=17)
     with pytest.raises(NotImplementedError, match=r"(?s)- pow is a call into torch.*integers\n  - .* is a call into"):
         fw.compile(source).export(tmp_path / "a" / "b", target=target)
     assert not list(tmp_path.iterdir())

@@ -233,11 +233,25 @@ def test_only_many_long_frames_call_torch():
         assert operators_in(assert_as_runtime(model, feed, tolerance=1e-4)).count("opaque") == (frames == 17)
 
 
-@pytest.mark.parametrize(("shape", "k", "calls"), [((2, 6), 1, 0), ((2, 1), 1, 0), ((2, 60), 3, 0), ((2, 60), 33, 1)])
-def test_top_k_sorts_only_for_many(shape, k, calls):
+@pytest.mark.parametrize(("shape", "k"), [((2, 6), 1), ((2, 1), 1), ((2, 60), 3), ((2, 3, 900), 200)])
+def test_top_k_is_native(shape, k):
     model = single("TopK", {"x": shape}, {"k": ints(k)}, outputs=2)
-    graph = assert_as_runtime(model, {"x": floats(*shape).round()})
-    assert operators_in(graph).count("opaque") == calls
+    assert "opaque" not in operators_in(assert_as_runtime(model, {"x": floats(*shape).round()}))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.int8, np.uint8, np.int64])
+def test_top_k_of_other_types_along_an_inner_axis(dtype):
+    x = np.random.default_rng(0).integers(-128, 128, (2, 150, 3)).astype(dtype)
+    places = np.argsort(x, 1, kind="stable")[:, :7]
+    model = single("TopK", {"x": x}, {"k": ints(7)}, outputs=2, axis=1, largest=0)
+    assert_same(fw.compile(model).run({"x": x}), [np.take_along_axis(x, places, 1), places], 0)
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+def test_top_1_ranks_nan_as_a_sort_does(largest):
+    x = torch.tensor([[1, np.nan, 0], [np.nan, np.inf, np.inf], [np.nan] * 3, [2, 2, 2]])
+    compiled = fw.compile(single("TopK", {"x": [4, 3]}, {"k": ints(1)}, outputs=2, largest=largest))
+    assert_same(compiled(x), [part[:, :1] for part in x.sort(dim=1, descending=bool(largest), stable=True)], 0)
 
 
 @pytest.mark.parametrize("largest", [0, 1])
@@ -308,7 +322,7 @@ def test_an_input_of_the_wrong_type_is_refused_at_compile_time():
 @pytest.mark.parametrize(
     ("operator", "inputs", "outputs", "name"),
     [
-        ("TopK", {"x": floats(50), "k": np.array([40])}, 2, "sort"),
+        ("DFT", {"x": floats(17, 1024, 1)}, 1, "fourier"),
         ("Pow", {"x": np.arange(3), "power": np.arange(3)}, 1, "pow"),
     ],
 )

@@ -50,6 +50,10 @@ def _reduce(x: Tensor, *, function: str, axes: Sequence[int]) -> Tensor:
     return getattr(x, {"sum": "sum", "max": "amax", "min": "amin"}[function])(axes, keepdim=True)
 
 
+def _top_k(rows: Tensor, *, k: int, largest: bool) -> tuple[Tensor, ...]:
+    return tuple(part[:, :k] for part in rows.sort(dim=1, descending=largest, stable=True))
+
+
 def _slice(x: Tensor, *, axis: int, start: int, size: int, step: int) -> Tensor:
     if not size:
         return x.narrow(axis, 0, 0)
@@ -117,6 +121,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "cast": lambda x, *, dtype: x.to(dtype),
     "reduce": _reduce,
     "cumsum": lambda x, *, axis: x.cumsum(axis),
+    "top_k": _top_k,
     # Views
     "reshape": lambda x, *, shape: x.reshape(shape),
     "permute": lambda x, *, axes: x.permute(axes),

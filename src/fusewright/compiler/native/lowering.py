@@ -7,7 +7,7 @@ import torch
 from fusewright.compiler.graph import sizes
 from fusewright.compiler.graph.nodes import Graph, Node, Value
 from fusewright.compiler.graph.sizes import Expression
-from fusewright.compiler.native import contractions, indexing, integers, loops, recurrent, terms, views
+from fusewright.compiler.native import contractions, indexing, integers, loops, ranking, recurrent, terms, views
 from fusewright.compiler.native.fusion import stored_values
 from fusewright.compiler.native.program import Branch, Check, Define, Program, SetSizes, TorchCall
 from fusewright.compiler.native.terms import Piece, Term
@@ -194,6 +194,7 @@ _RULES: dict[str, Callable[[Values, Node], None]] = {
     "map": _map,
     "cast": _cast,
     "reduce": contractions.reduce,
+    "top_k": ranking.lower,
     "reshape": _reshape,
     "permute": _permute,
     "slice": _slice,

@@ -13,7 +13,6 @@ from fusewright.compiler.native import views
 from fusewright.compiler.native.program import THREADS, Launch
 from fusewright.compiler.native.schedules import TICKS_PER_CYCLE
 from fusewright.compiler.native.values import Values
-from fusewright.compiler.native.views import View
 from fusewright.core.target import TARGET
 from fusewright.recurrent.cpu.packing import PackedStack
 from fusewright.recurrent.reference import Weights
@@ -26,8 +25,8 @@ def lower(values: Values, node: Node) -> None:
     ]
     stack = PackedStack(call.mode, [[Weights(*direction) for direction in layer] for layer in tensors], call.reverse)
 
-    x, lengths = _in_rows(values, call.x, stack.dtype), call.lengths and _in_rows(values, call.lengths, torch.int64)
-    first = [None if _is_zero(values, state) else _in_rows(values, state, stack.dtype) for state in call.states]
+    x, lengths = values.in_rows(call.x, stack.dtype), call.lengths and values.in_rows(call.lengths, torch.int64)
+    first = [None if _is_zero(values, state) else values.in_rows(state, stack.dtype) for state in call.states]
     is_batch_first = abs(sizes.estimate(x.strides[1])) > abs(sizes.estimate(x.strides[0]))
     output = values.new(y.dtype, y.shape, (1, 0, 2) if is_batch_first else None)
     states = [values.new(state.dtype, state.shape) for state in last]
@@ -47,14 +46,6 @@ def lower(values: Values, node: Node) -> None:
     values.block.append(Launch(stack.kernel, _with_views(arguments), written, ticks))
     for value, view in zip(node.outputs, written, strict=False):
         values.bind(value, view)
-
-
-def _in_rows(values: Values, value: Value, dtype: torch.dtype) -> View:
-    """As a kernel takes an array: in this dtype, with a contiguous last axis."""
-    view = values.in_memory(value)
-    if view and view.buffer and view.buffer.dtype == dtype and 1 in (view.strides[-1], view.shape[-1]):
-        return view
-    return values.store(value, range(value.rank))
 
 
 def _is_zero(values: Values, value: Value) -> bool:

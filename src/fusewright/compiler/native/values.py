@@ -66,6 +66,13 @@ class Values:
         """In memory as it is, or else newly stored with its axes in this order."""
         return self.in_memory(value) or self.store(value, order)
 
+    def in_rows(self, value: Value, dtype: torch.dtype) -> View:
+        """As a kernel takes an array: in this dtype, with a contiguous last axis."""
+        view = self.in_memory(value)
+        if view and view.buffer and view.buffer.dtype == dtype and 1 in (view.strides[-1], view.shape[-1]):
+            return view
+        return self.store(value, range(value.rank))
+
     def store(self, value: Value, order: Sequence[int] | None = None) -> View:
         target = self.new(value.dtype, value.shape, self.natural_order(value) if order is None else order)
         self.write(target, value)

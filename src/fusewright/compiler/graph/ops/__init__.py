@@ -13,6 +13,7 @@ from fusewright.compiler.graph.ops.arithmetic import (
     matmul,
     mean,
     reduce,
+    top_k,
     widened,
 )
 from fusewright.compiler.graph.ops.contraction import einsum
@@ -110,6 +111,7 @@ __all__ = [
     "strided",
     "take",
     "tile",
+    "top_k",
     "transpose",
     "triangle",
     "unsqueeze",

@@ -1,5 +1,6 @@
 """Elementwise functions, reductions and matrix products."""
 
+import math
 from collections.abc import Sequence
 from typing import TypeAlias
 
@@ -11,7 +12,7 @@ from fusewright.compiler.graph.builder import Builder
 from fusewright.compiler.graph.elementwise import COMPARISONS, FUNCTIONS, OF_FLOATS
 from fusewright.compiler.graph.nodes import Type, Value
 from fusewright.compiler.graph.ops import views
-from fusewright.compiler.graph.sizes import Expression
+from fusewright.compiler.graph.sizes import Expression, Size
 
 Term: TypeAlias = "Value | float | Expression"
 
@@ -106,6 +107,38 @@ def arg_reduce(g: Builder, function: str, x: Value, axis: int, keep: bool = True
 
 def cumsum(g: Builder, x: Value, axis: int) -> Value:
     return g.add("cumsum", [x], x.type, axis=views.axis_of(axis, x.rank))
+
+
+def top_k(g: Builder, x: Value, k: Size, axis: int, largest: bool) -> tuple[Value, Value]:
+    """The first `k` values of a stable sort, in which NaN is the largest, and their indices."""
+    axis = views.axis_of(axis, x.rank)
+    for bound in (k, x.shape[axis] - k):
+        g.check(bound, "TopK's k is not from 0 to {}", x.shape[axis])
+    if k == 1:
+        return _best(g, x, axis, largest)
+    others = [*x.shape[:axis], *x.shape[axis + 1 :]]
+    rows = views.permute(g, x, [*range(axis), *range(axis + 1, x.rank), axis])
+    rows = views.reshape(g, rows, (sizes.product(others), x.shape[axis]))
+    if x.dtype.itemsize < 4:
+        rows = cast(g, rows, torch.float32 if x.dtype.is_floating_point else torch.int32)
+    types = [Type(dtype, (rows.shape[0], k)) for dtype in (rows.dtype, torch.int64)]
+    values, places = (
+        views.permute(g, views.reshape(g, found, (*others, k)), [*range(axis), x.rank - 1, *range(axis, x.rank - 1)])
+        for found in g.add_node("top_k", [rows], types, {"k": k, "largest": largest})
+    )
+    return cast(g, values, x.dtype), places
+
+
+def _best(g: Builder, x: Value, axis: int, largest: bool) -> tuple[Value, Value]:
+    """As reductions, which fuse with their neighbours and take several short rows at once."""
+    if largest or not x.dtype.is_floating_point:
+        function = "max" if largest else "min"
+        return reduce(g, function, x, [axis]), arg_reduce(g, function, x, axis)
+    least = reduce(g, "min", apply(g, "where", apply(g, "ne", x, x), math.inf, x), [axis])
+    places = apply(g, "where", apply(g, "eq", x, least), views.iota(g, x.shape[axis], axis, x.rank), sizes.LARGEST)
+    first = reduce(g, "min", places, [axis])
+    is_all_nan = apply(g, "eq", first, sizes.LARGEST)
+    return apply(g, "where", is_all_nan, math.nan, least), apply(g, "where", is_all_nan, 0, first)
 
 
 def matmul(g: Builder, a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:

@@ -15,12 +15,9 @@ from fusewright.compiler.frontends.onnx.table import converts
 from fusewright.compiler.graph import ops, sizes
 from fusewright.compiler.graph.builder import Builder
 from fusewright.compiler.graph.nodes import Value
-from fusewright.compiler.graph.operators import identity_of
 from fusewright.compiler.graph.ops import apply, layers
-from fusewright.compiler.graph.sizes import Size
 
 _OverAxes = Callable[[Builder, Value, Sequence[int]], Value]
-_MOST_SELECTED = 32  # by TopK, with a pass over the axis for each. Sorting is faster for more.
 
 
 def _sum(g: Builder, x: Value, axes: Sequence[int]) -> Value:
@@ -109,48 +106,7 @@ def cumulative_sum(g: Builder, x: Value, axis: Value, *, exclusive: int = 0, rev
 
 @converts("TopK")
 def top_k(g: Cases, x: Value, k: "Value | int", *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    """Ties go to the lowest index."""
-    axis, count, function = ops.axis_of(axis, x.rank), integers.read_one(g, k), "max" if largest else "min"
-    if x.shape[axis] == 1:
-        ranked: Sequence[Value] = x, ops.full(g, x.shape, 0, torch.int64)
-    elif count == 1:
-        ranked = ops.reduce(g, function, x, [axis]), ops.arg_reduce(g, function, x, axis)
-    else:
-        for bound in (count, x.shape[axis] - count):
-            g.check(bound, "TopK's k is not from 0 to {}", x.shape[axis])
-
-        def side(are_few: bool) -> list[Value]:
-            if are_few:
-                places = _selected(g, function, x, axis, count)
-                return [ops.gather(g, x, ops.along(g, places, axis)), places]
-            order = {"stable": True, "dim": axis, "descending": bool(largest)}
-            ordered = ops.opaque(g, "aten.sort.stable", [x], [x.type, (torch.int64, x.shape)], order)
-            return [ops.narrow(g, value, axis, 0, count) for value in ordered]
-
-        few = g.facts.simplified(sizes.less(count, _MOST_SELECTED + 1))
-        few = 1 if sizes.is_at_least(_MOST_SELECTED, x.shape[axis]) else few
-        ranked = g.either(few, side)
-    return [ops.narrow(g, value, axis, 0, count) for value in ranked]
-
-
-def _selected(g: Builder, function: str, x: Value, axis: int, count: Size) -> Value:
-    """The places of the first few in order, one at each step. As in torch's sort, NaN is the largest."""
-    length, worst, is_nan = x.shape[axis], identity_of(function, x.dtype), apply(g, "ne", x, x)
-    places = ops.iota(g, length, axis, x.rank)
-
-    def step(_: Size, states: list[Value]) -> ops.Step:
-        (is_left,) = states
-        competes = is_left if function == "max" else apply(g, "and", is_left, apply(g, "not", is_nan))
-        best = ops.reduce(g, function, apply(g, "where", competes, x, worst), [axis])
-        is_best = apply(g, "and", competes, apply(g, "or", apply(g, "eq", x, best), is_nan))
-        others = apply(g, "where", is_left, apply(g, "add", places, length), sizes.LARGEST)
-        first = ops.reduce(g, "min", apply(g, "where", is_best, places, others), [axis])
-        first = apply(g, "where", apply(g, "lt", first, length), first, apply(g, "sub", first, length))
-        return ops.Step([apply(g, "and", is_left, apply(g, "ne", places, first))], [ops.squeeze(g, first, [axis])])
-
-    _, (found,) = ops.scan(g, count, [ops.full(g, x.shape, True, torch.bool)], step)
-    found = ops.permute(g, found, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
-    return ops.assume(g, found, (*x.shape[:axis], count, *x.shape[axis + 1 :]), "TopK")
+    return [*ops.top_k(g, x, integers.read_one(g, k), axis, bool(largest))]
 
 
 def _log_softmax(g: Builder, x: Value, axes: Sequence[int]) -> Value:
