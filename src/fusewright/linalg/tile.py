@@ -10,7 +10,7 @@ import torch
 from fusewright.core.language import Array, staged
 from fusewright.core.staging.functions import Code
 from fusewright.core.staging.pointers import Pointer
-from fusewright.core.staging.values import Index, Staged, choose, computed_in, dot
+from fusewright.core.staging.values import Index, Staged, choose, computed_in, dot, from_lanes
 from fusewright.core.target import TARGET
 from fusewright.linalg import integers
 from fusewright.linalg.couples import coupled_sums
@@ -20,6 +20,7 @@ PANEL = 4  # registers across, at most: a panel any wider would leave room for t
 _MOST_ROWS = 8  # each takes a general register for its address
 _CHAINS = 4  # independent sums, enough to keep up with the weights that the caches can supply
 _SHORT_DEPTH = 8  # is unrolled
+_DEALING_REGISTERS = 3  # for the even columns, the odd ones, and a mask. A tile without them would spill its sums.
 
 
 class Depth(NamedTuple):
@@ -67,6 +68,8 @@ def tile_sums(
     load_weights = Pointer.load if dtype.is_floating_point else integers.load_weights
     multiply_add = Staged.fma if dtype.is_floating_point else functools.partial(integers.multiply_add, rows[0].dtype)
     fetched = code.variable(0)
+    has_room = len(rows) * registers + min(len(rows), registers) + _DEALING_REGISTERS <= TARGET.vector_registers
+    is_dealt = panel.dtype == torch.bfloat16 and registers % 2 == 0 and has_room
 
     def step(chain: int, left: Index, right: Index) -> None:
         if ahead:
@@ -77,7 +80,8 @@ def tile_sums(
         pairs = list(itertools.product(range(len(rows)), range(registers)))
         for row, part in pairs if registers <= len(rows) else sorted(pairs, key=lambda pair: pair[1]):
             if part not in weights:
-                weights[part] = load_weights(panel + right + part * lanes + (gap if part >= PANEL else 0), lanes)
+                start = panel + right + (gap if part >= PANEL else 0)
+                weights[part] = _dealt(start, part, lanes) if is_dealt else load_weights(start + part * lanes, lanes)
             if row not in factors:
                 factor = rows[row] + left
                 factors[row] = (factor if dtype.is_floating_point else factor.view(dtype)).load().spread(lanes)
@@ -100,7 +104,24 @@ def tile_sums(
         first, *others = (chain[row][part].get() for chain in sums)
         return sum(others, first)
 
-    return [[total(row, part) for part in range(registers)] for row in range(len(rows))]
+    totals = [[total(row, part) for part in range(registers)] for row in range(len(rows))]
+    return [*map(_interleaved, totals)] if is_dealt else totals
+
+
+def _dealt(columns: Pointer, part: int, lanes: int) -> Staged:
+    """Of two registers' bfloat16 columns, the even ones and then the odd ones.
+
+    Each takes one instruction. In their own order they take two, which compete with the multiply-adds for a port.
+    """
+    pairs = (columns.view(torch.int32) + part // 2 * lanes).load(lanes)
+    return (pairs & -1 << 16 if part % 2 else pairs << 16).view(torch.float32)
+
+
+def _interleaved(sums: Sequence[Staged]) -> list[Staged]:
+    """Puts dealt columns back in order."""
+    lanes, pairs = sums[0].lanes, zip(sums[::2], sums[1::2], strict=True)
+    columns = [part.lane(lane) for pair in pairs for lane in range(lanes) for part in pair]
+    return [from_lanes(columns[start : start + lanes]) for start in range(0, len(columns), lanes)]
 
 
 TILE_ROWS, QUANTISED_TILE_ROWS = tile_rows(PANEL), tile_rows(PANEL, ROUNDED)
