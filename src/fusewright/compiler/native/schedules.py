@@ -112,7 +112,8 @@ class Tiles(NamedTuple):
     registers: int
     block_rows: int  # are kept in cache while each panel passes by
     panel_stride: Extent
-    prefetches: bool
+    prefetches: bool  # the next panel
+    prefetches_body: bool
 
 
 class Schedule(NamedTuple):

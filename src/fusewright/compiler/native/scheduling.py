@@ -39,6 +39,7 @@ _CYCLES_PER_FUNCTION = 8  # a vector of exp, tanh and the like
 _CYCLES_ACROSS_LANES = 8
 _WIDE = 4  # registers of running totals, to cover the latency of adding to each
 _BLOCK_TILES = range(4, 33)  # fewer don't repay fetching a panel, and more would only unbalance the threads
+_LEAST_DEPTH_TO_PREFETCH = 32  # a shorter sum would end before the lines came
 _POOLED_TILES = 16  # in a block whose totals all wait on the stack
 
 
@@ -166,7 +167,7 @@ class Scheduler:
             block_rows = height * (max(min(tiles, _POOLED_TILES) // in_window, 1) if window else tiles)
         itemsize = dtype.itemsize * bool(packed_width) if weight is None else weight.itemsize
         prefetches = depth * estimate(columns) * itemsize > TARGET.l2_bytes // 2
-        loops = Tiles(batch_axes, registers, block_rows, panel_stride, prefetches)  # type: ignore[arg-type]
+        loops = Tiles(batch_axes, registers, block_rows, panel_stride, prefetches, depth >= _LEAST_DEPTH_TO_PREFETCH)  # type: ignore[arg-type]
         return loops, 1 / (2 * TARGET.lanes(dtype)), transformed
 
 

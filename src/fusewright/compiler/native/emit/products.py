@@ -129,7 +129,22 @@ class Product:
             self._sum_directly(batch, panel, count, heights, lambda top: self._sums + top * self._width)
             finish(0, count)
         else:
-            self._sum_directly(batch, panel, count, heights, lambda _: self._sums, finish)
+            before = functools.partial(self._prefetch, batch, start=panel * self._width)
+            self._sum_directly(batch, panel, count, heights, lambda _: self._sums, finish, before)
+
+    def _prefetch(self, batch: Sequence[Index], top: Index, height: Index, start: Index) -> None:
+        """What the body reads and writes for a tile. Each row is in another line, which no hardware foresees."""
+        if not self._tiles.prefetches_body:
+            return
+        schedule = self._operands.schedule
+        accesses = dict.fromkeys([schedule.target, *(part.access for part in schedule.body if part.access)])
+        with self._code.loop(top, top + height) as row:
+            for access in accesses:
+                strides = access.strides[self._rows]
+                if access.pointer is not None and access.strides[len(self._shape) - 1] == 1 and any(strides):
+                    first = self._operands.pointer(access) + self._in_batch(access, batch) + self._tables[strides][row]
+                    for column in range(0, self._width, TARGET.cache_line // first.dtype.itemsize):
+                        (first + start + column).prefetch()
 
     def _sum_directly(
         self,
@@ -139,6 +154,7 @@ class Product:
         heights: list[int],
         sums: Callable[[Index], Pointer],
         after: Callable[[Index, Index], None] | None = None,
+        before: Callable[[Index, Index], None] | None = None,
     ) -> None:
         operands, rank = self._operands, len(self._shape)
         left = operands.pointer(self._left) + self._in_batch(self._left, batch)
@@ -150,7 +166,7 @@ class Product:
         def pointers(top: Index) -> tuple[Pointer, ...]:
             return left, self._left_rows + top, right, sums(top)
 
-        self._sweep(count * len(self._members), heights, loops, stride, pointers, after)
+        self._sweep(count * len(self._members), heights, loops, stride, pointers, after, before)
 
     def _sweep(
         self,
@@ -160,8 +176,9 @@ class Product:
         next_panel: Index,
         pointers: Callable[[Index], tuple[Pointer, ...]],
         after: Callable[[Index, Index], None] | None = None,
+        before: Callable[[Index, Index], None] | None = None,
     ) -> None:
-        """Tiles down a panel. `pointers(top)` are a tile's first arguments, and `after(top, height)` follows it."""
+        """Tiles down a panel. `pointers(top)` are a tile's first arguments. The others take its `top` and `height`."""
         code, depth = self._code, product_of([loop[0] for loop in loops])
         # Each tile prefetches its share of the next panel.
         step = (
@@ -172,6 +189,8 @@ class Product:
         ahead = code.variable(next_panel)
 
         def tile(top: Index, height: Index) -> None:
+            if before:
+                before(top, height)
             self._multiply(height, heights, loops, pointers(top), [ahead.get(), step])
             ahead.set(ahead.get() + step * depth)
             if after:
