@@ -263,6 +263,27 @@ def compiled_half_size_weights():
             yield kind.__name__, str(storage).removeprefix("torch."), f"{error:.1e}", *speedups
 
 
+def compiled_top_k():
+    yield "rows, length", "k", "time", "speed-up", "in rising order", "in falling order"
+    for rows, length, k in [(1, 50_000, k) for k in (1, 10, 1000, 50_000)] + [
+        (200, 100, 3),
+        (200, 100, 32),
+        (2000, 8, 2),
+    ]:
+        model = onnx.parser.parse_model(
+            f"""<ir_version: 8, opset_import: ["": 17]>
+            ranking (float[{rows}, {length}] x) => (float[{rows}, {k}] y, int64[{rows}, {k}] places)
+            <int64[1] k = {{{k}}}> {{ y, places = TopK(x, k) }}"""
+        )
+        same = functools.partial(agree, tolerance=0)
+        compiled, noise = fw.compile(model), torch.randn(rows, length).numpy()
+        races = [
+            race({"ours": functools.partial(compiled.run, {"x": x}), "peer": onnx_runtime(model, {"x": x}, 1)}, 1, same)
+            for x in (noise, np.sort(noise), -np.sort(noise))
+        ]
+        yield f"{rows}, {length}", str(k), duration(races[0].seconds()), *(ratio(each.speedup()) for each in races)
+
+
 def prepare_long_call(kind, steps):
     layer, x = make(kind, (steps, 8, 128, 256), {})
     compiled = fw.compile(layer)
@@ -292,5 +313,6 @@ if __name__ == "__main__":
         new_lengths,
         compiled_layers,
         compiled_half_size_weights,
+        compiled_top_k,
         compiled_working_memory,
     )

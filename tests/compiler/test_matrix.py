@@ -74,3 +74,18 @@ def test_half_size_weights_are_rounded_and_the_arithmetic_is_not(source, storage
     compiled, exact = fw.compile(model, weights=storage), layer(x)[0]
     assert_same(compiled(x), layer.to(storage).float()(x), 1e-6)
     assert (compiled(x)[0] - exact).abs().max() > 1e-5
+
+
+@pytest.mark.kernels
+def test_bfloat16_columns_keep_their_order_in_tiles_of_every_height():
+    """Low tiles take the even and the odd columns apart."""
+    layer, linear = nn.LSTM(12, 200).bfloat16().float().eval(), nn.Linear(40, 70).bfloat16()
+    in_kernel = fw.compile(layer, weights=torch.bfloat16)
+    generated = fw.compile(linear, torch.randn(2, 40).bfloat16())
+    for rows in range(2, 9):
+        x = torch.randn(3, rows - 1, 12)
+        assert_same(in_kernel(x), layer(x), 1e-6)
+        x = torch.randn(rows, 40).bfloat16()
+        torch.testing.assert_close(
+            generated(x), (x.double() @ linear.weight.double().T + linear.bias).bfloat16(), rtol=2**-7, atol=2**-7
+        )

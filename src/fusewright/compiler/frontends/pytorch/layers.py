@@ -186,7 +186,7 @@ def _normalised(c: Site, x: Value, axes: Sequence[int], eps: float, weight: Valu
 
 
 @rule("layer_norm")
-def _layer_norm(c: Site, x: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Value:
+def layer_norm(c: Site, x: Value, normalized_shape: Any, weight: Any, bias: Any, eps: float, **_: Any) -> Value:
     return _affine(c, _normalised(c, x, range(-len(normalized_shape), 0), eps, weight), weight, bias)
 
 
@@ -246,7 +246,7 @@ def _decomposed_layer_norm(c: Site, x: Value, normalized_shape: Any, weight: Any
         "pow", c.apply("add", ops.mean(c.g, c.apply("pow", c.apply("sub", wide, mean), 2), axes), eps), -0.5
     )
     return [
-        _layer_norm(c, x, normalized_shape, weight, bias, eps),
+        layer_norm(c, x, normalized_shape, weight, bias, eps),
         *(c.cast(part, c.results[1].dtype) for part in (mean, scale)),
     ]
 

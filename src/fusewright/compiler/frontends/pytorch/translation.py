@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from fusewright.compiler.errors import ShapeError, UnsupportedError
-from fusewright.compiler.frontends.pytorch import layers, movement  # noqa: F401, as importing them fills the table
+from fusewright.compiler.frontends.pytorch import layers, movement, transformers  # noqa: F401, as importing them fills the table
 from fusewright.compiler.frontends.pytorch.aliases import Alias
 from fusewright.compiler.frontends.pytorch.recurrent import LAYERS
 from fusewright.compiler.frontends.pytorch.symbols import SYMBOLIC, Symbols
