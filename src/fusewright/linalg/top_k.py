@@ -75,11 +75,6 @@ def _largest_key(keys: Array) -> int:
     return ~(-1 << lane_bits(keys) - 1)
 
 
-@inline
-def _lane_numbers(keys: Array) -> Vector:
-    return convert(keys, lane_numbers(lanes_in(1, keys)))
-
-
 @Kernel
 def top_k(values: Array, places: Array, rows: Array, order: Order, room: Room) -> None:
     """`values` and `places` are `(rows, k)`."""
@@ -142,7 +137,7 @@ def _sort(keys: Array, k: int, ranked: Array, spare: Array) -> Array:
     """The keys' positions in stable order, at least the first k, in one of the two arrays."""
     if keys.shape[0] > _MOST_COMPARED:
         return _radix_sort(keys, ranked, spare)
-    if (k - 1) * _KEYS_PER_PASS < keys.shape[0]:
+    if (k - 2) * _KEYS_PER_PASS < keys.shape[0]:
         _selection_sort(keys, k, ranked)
     else:
         _enumeration_sort(keys, ranked)
@@ -153,12 +148,12 @@ def _sort(keys: Array, k: int, ranked: Array, spare: Array) -> Array:
 def _selection_sort(keys: Array, k: int, ranked: Array) -> None:
     """Each pass finds the least key that is left, and then all its positions."""
     count, lanes, most = keys.shape[0], lanes_in(1, keys), _largest_key(keys)
-    done, floor = 0, ~most
+    done, floor, numbers = 0, ~most, convert(keys, lane_numbers(lanes))
     while done < k:
         minima = full(keys, most, lanes)
         for start in range(0, count, lanes):
             block = load(keys, start, lanes)
-            minima = minimum(minima, where((block >= floor) & (_lane_numbers(keys) < count - start), block, most))
+            minima = minimum(minima, where((block >= floor) & (numbers < count - start), block, most))
         least = min_lanes(minima)
         for start in range(0, count, _MASK_BITS):
             chosen, stop = 0, min(_MASK_BITS, count - start)
@@ -198,15 +193,15 @@ def _radix_sort(keys: Array, ranked: Array, spare: Array) -> Array:
 @native
 def _enumeration_sort(keys: Array, ranked: Array) -> None:
     """A key's rank is the number of lesser keys, and of equal ones before it. No branch depends on them."""
-    count, lanes = keys.shape[0], lanes_in(1, keys)
-    ranks = local(keys, lanes)
+    count, lanes = keys.shape[0], lanes_in(2, keys)
+    ranks, numbers = local(keys, lanes), convert(keys, lane_numbers(lanes))
     for start in range(0, count, lanes):
         own, stop, before = load(keys, start, lanes), min(start + lanes, count), full(keys, start, lanes)
         for at in range(start):
             before += where(own < keys[at], full(keys, -1, lanes), 0)
         for at in range(start, stop):
-            precedes = (own > keys[at]) | (own == keys[at]) & (_lane_numbers(keys) > at - start)
-            before -= where(precedes, full(keys, -1, lanes), 0)
+            is_later = at - start - numbers >> lane_bits(keys) - 1  # as -1. Joining wide masks would take shuffles.
+            before -= where(own == keys[at], is_later, where(own > keys[at], full(keys, -1, lanes), 0))
         for at in range(stop, count):
             before -= where(own > keys[at], full(keys, -1, lanes), 0)
         store(ranks, 0, before)
