@@ -189,3 +189,16 @@ def test_empty_inputs_are_refused_and_a_default_input_is_reported(tmp_path):
     assert "only empty ones" in command("rescale", *stored(proto, tmp_path, x=normal(0, 8)), *rest, status=1).stderr
     report = command("rescale", *stored(proto, tmp_path, x=normal(16, 8)), *rest).stdout
     assert f"such as {weight.name}, are now constants" in report
+
+
+@pytest.mark.parametrize("k", [1, 3])
+def test_a_scale_passes_through_top_k(k, tmp_path):
+    nodes = [
+        node("MatMul", ["x", "up"], ["large"]),
+        node("TopK", ["large", "k"], ["least", "places"], largest=0),
+        node("MatMul", ["least", "down"], ["y"]),
+    ]
+    constants = {"up": normal(8, 8) * 1e6, "k": np.int64([k]), "down": normal(k, 4) * 1e-6}
+    model = need("onnx").shape_inference.infer_shapes(onnx_model(nodes, {"x": ["n", 8]}, ["y"], constants))
+    report, _ = repaired(stored(model, tmp_path, x=normal(16, 8)), {"x": normal(5, 8)})
+    assert "Every node is in float16" in report

@@ -1,1 +1,1 @@
-"""The matrix product, its weight formats, top k, and vector functions, for the recurrent layers and the compiler alike."""
+"""The matrix product, its weight formats, top k and vector functions, for kernels and compiled models alike."""

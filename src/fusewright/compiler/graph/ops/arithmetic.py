@@ -138,7 +138,8 @@ def _best(g: Builder, x: Value, axis: int, largest: bool) -> tuple[Value, Value]
     places = apply(g, "where", apply(g, "eq", x, least), views.iota(g, x.shape[axis], axis, x.rank), sizes.LARGEST)
     first = reduce(g, "min", places, [axis])
     is_all_nan = apply(g, "eq", first, sizes.LARGEST)
-    return apply(g, "where", is_all_nan, math.nan, least), apply(g, "where", is_all_nan, 0, first)
+    least = apply(g, "where", is_all_nan, views.narrow(g, x, axis, 0, 1), least)
+    return least, apply(g, "where", is_all_nan, 0, first)
 
 
 def matmul(g: Builder, a: Value, b: Value, dtype: torch.dtype | None = None) -> Value:
