@@ -21,6 +21,7 @@ with mock.patch.multiple(
     from fusewright.core import codegen, kernel, threads
     from fusewright.core.target import TARGET
     from fusewright.formats import lzf, source
+    from fusewright.linalg import top_k
 
 compiled = set()
 
@@ -53,6 +54,8 @@ def call_every_kernel():
     fw.mesh_distance(x, x, torch.tensor([[0, 1, 2]])).dist.sum().backward()
     with contextlib.suppress(source.BadFile):  # since nothing runs, nothing is unpacked
         lzf.decompress(b"\0a", 1, 0)
+    values, places, keys = torch.empty(1, 1), torch.empty(1, 3, 1, dtype=torch.int64), torch.empty(1, 2, 1).int()
+    top_k.top_k(values, places[0], values, top_k.Order(top_k.float_key, 0), top_k.Room(keys, places))
     for dim, dtype in ((0, torch.float16), (1, torch.bfloat16)):
         v = torch.randn(300, 300, dtype=dtype, requires_grad=True)
         fw.weight_norm(v, v.detach().sum(1 - dim, keepdim=True), dim).sum().backward()

@@ -64,7 +64,8 @@ def call_many_times():
     for name, call, count in [*runs, ("training", partial(train_a_little, sizes, layer), CALLS // 40)]:
         for _ in range(600):  # twice through the sizes, so the caches of plans are full
             call()
-        gc.collect()
+        while gc.collect():  # what a compilation leaves takes several rounds
+            pass
         before = memory_in_use()[1]
         for _ in range(count):
             call()
