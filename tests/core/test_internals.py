@@ -231,6 +231,13 @@ def test_a_python_node_says_when_it_is_freed():
         assert internals.is_freed(y.grad_fn) != retain
 
 
+def test_fx_asks_its_root_for_a_name_as_it_traces():
+    root, seen = nn.ReLU(), []
+    setattr(root, internals.NAME_GETTER, lambda: seen.append(internals.is_symbolic_tracing()) or "ReLU")
+    repr(root), torch.fx.symbolic_trace(root)
+    assert seen == [False, True]
+
+
 def test_every_other_hook_that_a_call_can_run_is_seen():
     module, every = nn.Identity(), nn.modules.module
     module.register_forward_pre_hook(print)
