@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.reparam import caching
@@ -221,6 +222,20 @@ def test_a_change_to_the_weight_during_a_call_lasts_for_that_call(change, place,
     with torch.set_grad_enabled(how != "inference"), fw.cached_weights(ours) if how == "cached" else nullcontext():
         found = three_calls(ours, torch.compile(ours, backend="eager") if how == "compiled" else ours, x)
         assert_close(found, three_calls(theirs, theirs, x))
+
+
+@pytest.mark.parametrize("change", [assign, write, write_data])
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_inside_the_call_recomputes_with_the_changed_weight(change, reentrant):
+    def found(switch):
+        layer = switch(torch_hook(copy.deepcopy(plain)))
+        layer.register_forward_pre_hook(change)
+        layer.forward = partial(checkpoint, lambda x: nn.Linear.forward(layer, x).sin(), use_reentrant=reentrant)
+        layer(own := x.detach().requires_grad_()).sum().backward()
+        return own.grad, layer.weight_g.grad, layer.weight_v.grad
+
+    plain, x = build("linear")
+    assert_close(found(fw.accelerate), found(lambda layer: layer))
 
 
 def test_a_call_on_another_thread_keeps_its_weight_to_itself():

@@ -66,6 +66,7 @@ class AdoptedHook(torch_styles.Hook):
             module.__dict__[classes.LAST_READS] = {}
         if call := call_that_owns(module, self.name):
             call.weights.pop(self.name, None)  # torch's would overwrite what earlier hooks did
+            call.changed.discard(self.name)
 
     def remove(self, module: nn.Module) -> None:
         rule = rules_of(module)[self.name]

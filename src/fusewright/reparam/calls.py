@@ -16,6 +16,7 @@ class Call(NamedTuple):
     layer: nn.Module
     has_gradients: bool
     weights: dict[str, Any]  # those that have been read or assigned
+    changed: set[str]
 
 
 class _OfThisThread(threading.local):

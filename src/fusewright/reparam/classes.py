@@ -29,6 +29,7 @@ from fusewright.reparam.rules import Custom, Normalised, Parametrised, Rule, fro
 
 PICKLE_FORMAT = 1
 LAST_READS = "_last_reads"  # on a layer that had torch's hook: the weights that its last forward pass used
+_CHANGED = "."  # among those, under no weight's name: the ones that it changed
 
 # TorchScript compiles a property from its source, and takes only literal attribute names.
 _GETTER = """\
@@ -142,18 +143,22 @@ class Wrapped(nn.Module):
         if not self._forward_pre_hooks:
             return super()._call_impl(*args, **kwargs)
         if opens := not is_dynamo_compiling():
-            of_this_thread.calls = Call(self, torch.is_grad_enabled(), {}), *of_this_thread.calls
+            of_this_thread.calls = Call(self, torch.is_grad_enabled(), {}, set()), *of_this_thread.calls
         try:
             return super()._call_impl(*args, **kwargs)
         finally:
             if opens:
-                of_this_thread.calls = of_this_thread.calls[1:]
+                call, of_this_thread.calls = of_this_thread.calls[0], of_this_thread.calls[1:]
+                if call.changed and call.has_gradients:
+                    changed = {name: weight for name, weight in call.weights.items() if name in call.changed}
+                    self.__dict__.get(LAST_READS, {})[_CHANGED] = changed
 
     def __setattr__(self, name: str, value: Any) -> None:
         if (rule := self._weight_rules.get(name)) is None:
             super().__setattr__(name, value)
         elif call := call_that_owns(self, name):
             call.weights[name] = value
+            call.changed.add(name)
         elif writes.is_computed(value) and value.computed_by[2] is None and (other := writes.owner(value)) is not None:
             self._tie(rule, other, value)
         elif isinstance(value, nn.Parameter) or (isinstance(value, Tensor) and value.requires_grad and value.is_leaf):
@@ -308,7 +313,11 @@ class Recurrent(Resettable):
 def _read(layer: nn.Module, rule: Rule) -> Tensor:
     """What the attribute gives."""
     if not (call := call_that_owns(layer, rule.name)):
-        return writes.watched(_current(layer, rule), (weakref.ref(layer), rule, None))
+        weight = writes.watched(_current(layer, rule), (weakref.ref(layer), rule, None))
+        if is_dynamo_compiling() or not internals.is_in_backward():
+            return weight
+        # A checkpoint inside the last call runs again.
+        return layer.__dict__.get(LAST_READS, {}).get(_CHANGED, {}).get(rule.name, weight)
     # It is computed even where the call has one, since a checkpoint must save the same tensors when it runs again.
     with torch.set_grad_enabled(call.has_gradients):
         return call.weights.setdefault(

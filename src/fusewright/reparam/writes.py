@@ -176,7 +176,8 @@ def _write(targets: list[ComputedWeight], func: Any, args: Any, kwargs: dict[str
             module, (_, rule, whole) = owner(target), target.computed_by
             if module is None:
                 continue
-            if call_that_owns(module, rule.name):
+            if call := call_that_owns(module, rule.name):
+                call.changed.add(rule.name)
                 thaw(rule.sources(module))  # the next call must not get this tensor
             elif attribute == "requires_grad" or func.__name__ == "requires_grad_":
                 for source in rule.sources(module) if whole is None else ():
