@@ -119,15 +119,29 @@ def call_check_cost():
         yield _check_cost(name)
 
 
-def _check_cost(name):
+def _rescaled(name):
     model = load(name)
     ids = transformers.AutoTokenizer.from_pretrained(name)(MEASURED[0], return_tensors="pt").input_ids
     batch = {"input_ids": ids} | ({} if name == SMOL else {"decoder_input_ids": ids})
     fw.rescale(model, batch)
+    return model, batch
+
+
+def _guard_switch(model):
+    guards = {module: module.forward for module in model.modules() if "forward" in vars(module)}
+
+    def set_guards(are_on):
+        for module, guard in guards.items():
+            vars(module).update(forward=guard) if are_on else vars(module).pop("forward", None)
+
+    return set_guards
+
+
+def _check_cost(name):
+    model, batch = _rescaled(name)
     start = time.perf_counter()
     model(**batch)
-    first = time.perf_counter() - start
-    guards = {module: module.forward for module in model.modules() if "forward" in vars(module)}
+    first, set_guards = time.perf_counter() - start, _guard_switch(model)
 
     def step_times(length):
         """One text, whose steps run with and without the guards in turn: the same weights in the same memory."""
@@ -135,12 +149,11 @@ def _check_cost(name):
 
         def switch(input_ids, scores):
             spans.append(time.perf_counter())
-            for module, guard in guards.items():
-                vars(module).pop("forward") if len(spans) % 4 == 1 else vars(module).update(forward=guard)
+            set_guards(len(spans) % 4 != 1)
             spans.append(time.perf_counter())
             return scores
 
-        model.generate(ids, min_new_tokens=length, max_new_tokens=length, logits_processor=[switch])
+        model.generate(batch["input_ids"], min_new_tokens=length, max_new_tokens=length, logits_processor=[switch])
         steps = [stop - start for start, stop in zip(spans[1::2], spans[2::2], strict=False)]
         return list(zip(steps[::2], steps[1::2], strict=False))
 
@@ -151,5 +164,23 @@ def _check_cost(name):
     return name.partition("/")[2], duration(step), duration(added), f"{added / step:.1%}", duration(first)
 
 
+def weight_check_cost():
+    yield "flan-t5-small's weights", "a call without a cache", "the check adds", "share"
+    loaded, batch = _rescaled(SMALL)
+    for label, model in (("in memory of their own", copy.deepcopy(loaded)), ("unaligned, as loaded", loaded)):
+        set_guards = _guard_switch(model)
+
+        def seconds(is_guarded, model=model, set_guards=set_guards):
+            set_guards(is_guarded)
+            start = time.perf_counter()
+            model(**batch)
+            return time.perf_counter() - start
+
+        pairs = [(seconds(False), seconds(True)) for _ in range(100)]
+        call = statistics.median(bare for bare, _ in pairs)
+        added = statistics.median(checked - bare for bare, checked in pairs)
+        yield label, duration(call), duration(added), f"{added / call:.1%}"
+
+
 if __name__ == "__main__":
-    main(float16_accuracy, rescaling_cost, call_check_cost)
+    main(float16_accuracy, rescaling_cost, call_check_cost, weight_check_cost)

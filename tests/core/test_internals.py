@@ -153,10 +153,26 @@ def test_questions_about_tensors():
     assert [internals.has_storage(t) for t in (x, x.to_sparse())] == [True, False]
     assert [internals.is_zero_tensor(t) for t in (x * 0, torch._efficientzerotensor(3))] == [False, True]
     assert [internals.is_alias_of(x, t) for t in (x[1:].detach(), x.clone())] == [True, False]
+    assert not internals.has_other_views(x)
+    array = x.numpy()
+    assert internals.has_other_views(x)
+    del array
     x[1:].add_(1)
     x.data.add_(1)
     assert internals.version_of(x) == 1
     assert internals.tree_leaves(internals.tree_map_only(int, str, {"a": [1, (2.0,)]})) == ["1", 2.0]
+
+
+@pytest.mark.parametrize("write", [lambda x: x.add_(0), lambda x: x.data[1].zero_(), lambda x: x.numpy()])
+def test_a_dropped_lazy_clone_leaves_a_dirty_bit(write):
+    x = torch.ones(3, 3)
+    address = internals.read_address(x)
+    internals.lazy_clone(x)
+    assert (x @ x).sum() == 27
+    assert internals.is_copied_on_write(x)
+    write(x)
+    assert not internals.is_copied_on_write(x)
+    assert internals.read_address(x) == address
 
 
 def test_compilation_traces_with_these_stand_ins():

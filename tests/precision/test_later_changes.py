@@ -8,7 +8,6 @@ from torch import nn
 from torch.nn.utils import prune
 
 import fusewright as fw
-from fusewright.precision.records import Sample
 from tests.precision.models import (
     assert_same,
     enlarge,
@@ -83,16 +82,6 @@ def test_one_token_that_is_written_at_the_plain_scale_is_refused(llama, is_calle
     model.get_input_embeddings().weight.data[61] = original.get_input_embeddings().weight.data[3]
     with pytest.raises(ValueError, match="written or replaced since"):
         model(ids)
-
-
-@pytest.mark.parametrize("shape", [(), (0, 3), (7,), (5, 12), (12, 5), (1, 6, 4), (4, 4, 3, 2)])
-def test_a_sample_shows_a_write_to_any_slice(shape):
-    weight = torch.randn(shape)
-    sample = Sample.of(weight)
-    assert sample.matches(weight.bfloat16().half())
-    for axis, size in enumerate(shape if weight.numel() else ()):
-        for index in range(size):
-            assert not sample.matches(weight.index_fill(axis, torch.tensor(index), 9))
 
 
 def test_weight_norm_can_be_removed_afterwards():

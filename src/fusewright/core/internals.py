@@ -144,11 +144,19 @@ FunctionalTensor = torch._subclasses.functional_tensor.FunctionalTensor
 has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 read_address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]  # it counts as no write
+is_copied_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
+lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone  # shares memory until either side is written to
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 version_of: Callable[[Tensor], int] = attrgetter("_version")  # it counts writes in place, but none through `.data`
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
+
+
+def has_other_views(tensor: Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) > 2  # the tensor, and that Python object
+
 
 # Autograd
 
@@ -275,7 +283,6 @@ def flat_weight_names_of(layer: nn.RNNBase) -> list[str]:
 
 below_autograd = _C._AutoDispatchBelowAutograd  # where a dispatch mode sees `linear`, and not what it is made of
 call_with_hooks: Callable[..., Any] = nn.Module._call_impl
-lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone  # shares memory until either side is written to
 parse_schema: Callable[[str], Any] = _C.parse_schema
 set_grad_enabled: Callable[[bool], None] = _C._set_grad_enabled
 autocast_is_enabled: Callable[[], bool] = _C._is_any_autocast_enabled

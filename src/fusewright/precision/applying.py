@@ -10,14 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.core.internals import NAME_GETTER, load_state_dict_pre_hooks_of, state_dict_hooks_of
-from fusewright.precision import saving
+from fusewright.precision import saving, writers
 from fusewright.precision.changes import Change, by_tensor, change_modules, owner
+from fusewright.precision.checksums import Checksum
 from fusewright.precision.graph import NUMBERS
 from fusewright.precision.guard import Guard, MethodGuard, ReaderGuard, Unscaled, name_unless_traced, refuse_scripting
 from fusewright.precision.hooks import all_hooks
-from fusewright.precision.records import Record, Sample, record_of, records
+from fusewright.precision.records import Record, record_of, records
 from fusewright.precision.replicas import RECORD, Stored
+from fusewright.precision.seals import Seal
 from fusewright.precision.sharing import aligned_copy, replace, retie, tied_outside
+from fusewright.precision.watching import check_weights
 
 Scale = Callable[[str, Tensor], Tensor]
 
@@ -26,6 +29,7 @@ def make(
     model: nn.Module, stored: Sequence[Stored], changes: Sequence[Change], unreached: Sequence[str], scale: Scale
 ) -> None:
     """`unreached` names the modules that the plan's inputs did not call. Their guards notice a call that does."""
+    check_weights(model)
     for module in _covered(model, stored, changes, unreached):
         _attach(module).plans += 1
     for module, change in _local(model, stored, changes):
@@ -33,8 +37,9 @@ def make(
         record.changes.append(change)
         vars(module)[NAME_GETTER] = partial(name_unless_traced, getattr(module, NAME_GETTER)())
         if change.kind in ("tensor", "gain") and change.name not in record.before:
-            record.before[change.name] = Sample.of(getattr(module, change.name))
+            record.before[change.name] = Checksum.of(getattr(module, change.name))
         if change.kind == "tensor":
+            writers.admit_optimisers(module)
             for name in _other_methods(type(module)):
                 vars(module).setdefault(name, ReaderGuard(module, name))
     if changes:
@@ -47,9 +52,9 @@ def make(
     change_modules(model, changes)
     _note_eps(model)
 
-    for adapter in (module for module in model.modules() if hasattr(type(module), "merge")):
-        for record in filter(None, map(record_of, adapter.modules())):
-            record.merges |= record.before.keys()
+    for _, module, _ in records(model):
+        for name in (name for name in writers.MERGING if hasattr(type(module), name)):
+            vars(module)[name] = partial(writers.merge, module, name)
 
 
 def guard_method(model: nn.Module, method: str) -> None:
@@ -81,7 +86,7 @@ def take_back(
         if change in record.changes:
             record.changes.remove(change)
         if change.kind in ("tensor", "gain") and not record.of(change.kind, change.name):
-            record.before.pop(change.name, None)
+            record.before.pop(change.name, None), record.after.pop(change.name, None)
             if change.name in record.untied:
                 retie(module, change.name, record.untied.pop(change.name))
     for module in filter(record_of, _covered(model, stored, changes, unreached)):
@@ -107,8 +112,9 @@ def _scale_tensors(
         with torch.inference_mode(item.tensor.is_inference()), torch.no_grad():
             values = scale(item.name, aligned_copy(item.tensor))
             untied |= replace(model, item, values, tied)
+            checksum = Checksum.of(values)
             for module, attribute in (owner(model, name) for name in item.names):
-                _record(module).after[attribute] = Sample.of(values)
+                _record(module).after[attribute] = Seal(checksum)
     return untied
 
 
@@ -164,7 +170,7 @@ def _detach(module: nn.Module) -> None:
     if record.settings:
         saving.set_config(module, record.settings)
     methods = [name for name, item in vars(module).items() if isinstance(item, MethodGuard)]
-    for name in ("save_pretrained", "__prepare_scriptable__", NAME_GETTER, *methods):
+    for name in ("save_pretrained", "__prepare_scriptable__", NAME_GETTER, *writers.MERGING, *methods):
         vars(module).pop(name, None)
     if "forward" in vars(module) and vars(module)["forward"] is record.guard:
         del vars(module)["forward"]

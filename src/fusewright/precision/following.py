@@ -31,6 +31,7 @@ from fusewright.precision.replicas import (
     is_concrete,
     is_dense_float,
     qualified,
+    release,
     stand_in,
     tensors_in,
 )
@@ -61,6 +62,7 @@ class Verdict:
     hooked: dict[nn.Module, Boundary] = field(default_factory=dict)  # where a later hook would see scaled values
     zeros: list[str] = field(default_factory=list)  # tensors that fit only as long as they are zero
     scales_cache: bool = False
+    written: list[str] = field(default_factory=list)  # buffers that the call changes, as a batch norm does in training
     unreached: set[nn.Module] = field(default_factory=set)  # guarded modules that other values might lead to
     depends_on_values: bool = False  # Python read a float or its comparison, so the next call may go another way
 
@@ -72,7 +74,11 @@ def follow(module: nn.Module, batch: Batch, method: str = "forward") -> Verdict:
             "A rescaled model whose weights are offloaded can't check its calls. Write it with `save_pretrained`, "
             "and offload the model that loads from that."
         )
-    return _Follower(module, method).judge(batch)
+    follower = _Follower(module, method)
+    try:
+        return follower.judge(batch)
+    finally:
+        release(follower.model)
 
 
 class _Follower(Tracer):
@@ -127,6 +133,7 @@ class _Follower(Tracer):
             self._hooked([(name, Boundary(*map(self._at, sides))) for name, sides in self._seen]),
             [name for variable, name in self._zeros.items() if self._known.get(variable)],
             any(self._at(caches)),
+            self._written_buffers(),
             depends_on_values=self._depends_on_values,
         )
 
@@ -170,6 +177,14 @@ class _Follower(Tracer):
 
     def _exponents(self, tree: Any) -> list[Exponent | None]:
         return [self.read(leaf).exponent if is_dense_float(leaf) else None for leaf in tree_leaves(tree)]
+
+    def _written_buffers(self) -> list[str]:
+        copies = dict(self.model.named_buffers(remove_duplicate=False))
+        return [
+            name
+            for name, buffer in self._module.named_buffers(remove_duplicate=False)
+            if is_dense_float(buffer) and is_concrete(buffer) and not (name in copies and copies[name].equal(buffer))
+        ]
 
     def _note(self, name: str, module: nn.Module, *sides: Any) -> None:
         with dispatch_modes_disabled():

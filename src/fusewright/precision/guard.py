@@ -40,7 +40,7 @@ from fusewright.precision.replicas import (
     tensors_in,
     verdict_around,
 )
-from fusewright.precision.watching import Watch, structure
+from fusewright.precision.watching import Watch, check_weights, note_rehearsal, structure, switches
 
 T = TypeVar("T")
 
@@ -134,8 +134,6 @@ class Guard:
                 self._cache = weakref.ref(leaf)
                 if verdict.scales_cache:
                     setattr(leaf, _CACHE_MARK, True)
-            elif isinstance(leaf, Tensor) and leaf.grad_fn is not None and is_concrete(leaf):
-                leaf.register_hook(self._learning)
         return convert(result, verdict.boundary.result, f"A result of {type(self.module).__name__}", -1)
 
     def _recheck(self, call: Batch, verdict: Verdict, entered: nn.Module) -> None:
@@ -163,10 +161,9 @@ class Guard:
         return convert(_within(UNCHECKED, self.forward, *args, **kwargs), boundary[2], "", -1)
 
     def _verdict(self, call: Batch, again: bool = False) -> Verdict:
-        # A cache holds results of the weights, so the call that takes up the last one's has the same weights.
         cache = self._cache and self._cache()
         continues = cache is not None and any(entry is cache for entry in call.kwargs.values())
-        if not (again or _is_recorded()) and (watch := self._valid_watch(weights=not continues)):
+        if not (again or _is_recorded()) and (watch := self._valid_watch(continues)):
             verdict = self._verdicts.get((self.module.training, watch.switches, form(call)))
             if verdict is not None and not verdict.depends_on_values:
                 return verdict
@@ -179,11 +176,12 @@ class Guard:
         if (found := structure(module)) != self._structure or (self._zeros() and not self._valid_watch()):
             self._structure, self._verdicts = found, {}
         self._watch = None
-        watch = Watch(module, self._zeros())
+        check_weights(module)
 
-        key = self.module.training, watch.switches, form(call)
+        key = self.module.training, switches(module), form(call)
         if again or key not in self._verdicts or self._verdicts[key].depends_on_values:
             verdict = self._adopted(follow(module, call, self.method), module)
+            note_rehearsal(module, verdict.written)
             if (earlier := self._verdicts.get(key)) and earlier.boundary == verdict.boundary:
                 verdict.reached |= earlier.reached
             verdict.reached |= {part for _, part, record in records(self.module) if not record.is_unreached}
@@ -191,7 +189,7 @@ class Guard:
             if len(self._verdicts) >= _MOST_VERDICTS:
                 self._verdicts = {}
             self._verdicts[key] = verdict
-            watch = Watch(module, self._zeros())
+        watch = Watch(module, self._zeros())
         self._watch = watch if watch.is_concrete else None
         return self._verdicts[key]
 
@@ -208,26 +206,16 @@ class Guard:
                     table[key] = Unscaled(table[key], is_before=table is forward_pre_hooks_of(part))
         return verdict
 
-    def _valid_watch(self, weights: bool = True) -> Watch | None:
+    def _valid_watch(self, continues: bool = False) -> Watch | None:
+        """A call that `continues` the last one's cache is one step of many, so it looks at the weights' marks alone."""
         watch = self._watch
         if watch is None or self.frozen is not None:
             return watch
-        return watch if watch.has_same_modules() and (not weights or watch.has_same_weights()) else None
+        is_valid = watch.has_same_modules() and ((continues and watch.keeps_marks()) or watch.has_same_weights())
+        return watch if is_valid else None
 
     def _zeros(self) -> set[str]:
         return {name for verdict in self._verdicts.values() for name in verdict.zeros}
-
-    def _learning(self, gradient: Tensor | None = None) -> None:
-        """An optimiser's steps are made at the weights' new scale, so from here on those may change."""
-        if self._watch is not None and self._watch.has_learnt:
-            return
-        for _, part, record in records(self.module):
-            for name, parameter in part.named_parameters(recurse=False):
-                if parameter.requires_grad and name in record.after:
-                    del record.after[name]
-                    self._watch = None
-        if self._watch is not None:
-            self._watch.has_learnt = True
 
 
 class MethodGuard(Guard):
@@ -359,8 +347,6 @@ def _judge_once(guard: Guard, packed: Any, *tensors: Tensor) -> tuple[Any, ...]:
         return str(error), (), (), ()
     if verdict.hooked:
         return "A hook inside a rescaled model would see scaled values in compiled code. Remove it first.", (), (), ()
-    if guard.module.training and torch.is_grad_enabled():
-        guard._learning()
     return "", *verdict.boundary
 
 

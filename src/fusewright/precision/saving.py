@@ -12,16 +12,20 @@ from torch import Tensor, nn
 
 from fusewright.core.internals import non_persistent_buffers_of, tree_map_only
 from fusewright.precision.changes import owner, scale_tensor
+from fusewright.precision.checksums import Checksum
 from fusewright.precision.following import follow
 from fusewright.precision.gains import folded
 from fusewright.precision.graph import NUMBERS, RUNTIME_FACTORS
-from fusewright.precision.records import Record, Sample, record_of, recorded_changes, records
+from fusewright.precision.records import Record, record_of, recorded_changes, records
 from fusewright.precision.replicas import Batch, qualified
+from fusewright.precision.seals import Seal
+from fusewright.precision.watching import unknown_scale
 
 Setting = tuple[str, ...]  # the path to an attribute of a config
 
 KEY = "rescaled_weights_need_their_fusewright_plan"
 
+_ADMITTED = object()  # in place of the mark, from a module's hook to those inside it
 _STORED = ("tensor", "gain")
 _COARSEST_GAIN = torch.finfo(torch.bfloat16).eps / 2  # a folded gain may round as much as a bfloat16 weight does
 _SHIP_THE_PLAN = "Ship the original checkpoint with `plan.save(...)`"
@@ -29,6 +33,9 @@ _SHIP_THE_PLAN = "Ship the original checkpoint with `plan.save(...)`"
 
 def mark_state(module: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> None:
     """Add the one key that a plain model lacks. Pickles name this hook and the next."""
+    for name, seal, tensor in (record_of(module) or Record()).sealed(module):
+        if not seal.holds(tensor):
+            raise unknown_scale(prefix + name)
     for key in [key for key in state if key.endswith(KEY) and key.startswith(prefix)]:
         del state[key]
     if not _is_all_in_weights(module):
@@ -36,16 +43,20 @@ def mark_state(module: nn.Module, state: dict[str, Tensor], prefix: str, metadat
         state[prefix + KEY] = mark.as_subclass(_MarkOfPart) if prefix else mark
 
 
-def admit_state(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Let in this repair's weights, scale the original's, and refuse any whose scale is unknown, before any is read."""
     mark = state.pop(prefix + KEY, None)
+    if mark is _ADMITTED:
+        return
     if mark is not None and round(float(mark)) != _digest(module):
         raise ValueError("This state_dict is of a model with another plan. Apply that plan to the original checkpoint.")
     for path, _part, record in records(module):
+        if path:
+            state[prefix + qualified(path, KEY)] = _ADMITTED
         for name, before in record.before.items():
             key = prefix + qualified(path, name)
-            tensor = state.get(key)
-            if not isinstance(tensor, Tensor) or (name in record.after and record.after[name].matches(tensor)):
+            tensor, seal = state.get(key), record.after.get(name)
+            if not isinstance(tensor, Tensor) or (seal and seal.checksum.matches(tensor)):
                 continue
             if mark is None and not before.matches(tensor):
                 raise ValueError(
@@ -56,7 +67,7 @@ def admit_state(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: An
                 wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
                 scale_tensor(wide, record.of("tensor", name))
                 state[key] = tensor = wide.to(tensor.dtype)
-            record.after[name] = Sample.of(tensor)
+            record.after[name], record.has_moved = Seal(Checksum.of(tensor)), record.has_moved or mark is not None
 
 
 class _MarkOfPart(Tensor):
@@ -206,8 +217,7 @@ def _is_all_in_weights(module: nn.Module) -> bool:
     if not (record_of(module) or Record()).given:
         return False
     return all(
-        not record.untied
-        and record.after.keys() == record.before.keys()
+        not (record.untied or record.has_moved or record.states)
         and all(each.kind == "tensor" and each.name not in non_persistent_buffers_of(part) for each in record.changes)
         for _, part, record in records(module)
     )

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fusewright.core.internals import buffers_of, children_of, parameters_of
+from fusewright.core.internals import buffers_of, children_of, is_copied_on_write, parameters_of
 from fusewright.precision.changes import owner
 from fusewright.precision.forms import form
 from fusewright.precision.hooks import all_hooks
-from fusewright.precision.records import Record, record_of, records, sampled
+from fusewright.precision.records import Record, record_of, records
 from fusewright.precision.replicas import is_concrete, qualified
+from fusewright.precision.writers import admit_optimisers
 
 _SWITCHES = (bool, str, list)
 
@@ -30,54 +31,104 @@ def structure(module: nn.Module) -> list[Any]:
     return [parts, hooks, [list(record.changes) for *_, record in records(module)]]
 
 
+def switches(module: nn.Module) -> Any:
+    """An adapter can be switched off and on, so each state of its settings has verdicts of its own."""
+    return form([[each for each in table.values() if isinstance(each, _SWITCHES)] for table in _added_to(module)])
+
+
+def check_weights(module: nn.Module) -> None:
+    """Raises a `ValueError` if a parameter or a number that was scaled has been written or replaced."""
+    for path, part, record in records(module):
+        changed = [name for name, eps in record.eps.items() if getattr(part, name, None) != eps]
+        # A parametrisation's record leaves with it, and its factor stays in the weight.
+        wrapped = [name.partition(".")[2] for name in record.parts if re.fullmatch(r"parametrizations\.\w+", name)]
+        changed += [name for name in wrapped if name not in getattr(part, "parametrizations", ())]
+        own = buffers_of(part) | parameters_of(part)
+        changed += [name for name in record.before if own.get(name) is None]
+        for name, seal, tensor in record.sealed(part):
+            if name in parameters_of(part):
+                admit_optimisers(part)
+                changed += [] if seal.holds(tensor) else [name]
+        if changed:
+            raise unknown_scale(qualified(path, changed[0]))
+
+
+def note_rehearsal(module: nn.Module, written: Iterable[str]) -> None:
+    """`written` names the buffers that the call changed. The model's own writes keep their scale."""
+    for part, name in (owner(module, each) for each in written):
+        if (record := record_of(part)) and name in record.after:
+            record.states.add(name)
+    for _, part, record in records(module):
+        for name, seal, tensor in record.sealed(part):
+            if name in parameters_of(part):
+                seal.note_read(tensor)
+
+
+def unknown_scale(name: str) -> ValueError:
+    return ValueError(
+        f"{name} was scaled by `rescale`, and has been written or replaced since, so its scale is unknown. Merge an "
+        "adapter, edit, fuse, prune or tie in the original, and rescale after that. Only the steps of a `torch.optim` "
+        "optimiser can be followed."
+    )
+
+
 class Watch:
-    """Raises a `ValueError` if something that was scaled has been written or replaced.
+    """Raises a `ValueError` if a scaled tensor has been written.
 
     `zeros` names more tensors to watch: those that a verdict holds for only while they are zero.
     """
 
     def __init__(self, module: nn.Module, zeros: Iterable[str]) -> None:
-        known = (record_of(module) or Record()).parts
-        holders = {path.rpartition(".")[0] for path, _ in module.named_modules() if path not in known}
-        added = [vars(module.get_submodule(path)) for path in sorted(holders)]
-        # An adapter can be switched off and on, so each state of its settings has verdicts of its own.
-        self.switches = form([[each for each in table.values() if isinstance(each, _SWITCHES)] for table in added])
+        self.switches = switches(module)
         self.is_concrete = all(map(is_concrete, module.parameters()))
-        self.has_learnt = False
+        self._modules = _Tables([*map(children_of, module.modules()), *_added_to(module)])
+        self._hooks = RemovableHandle.next_id  # it counts every hook that is registered
+        self._eps = [(vars(part), *each) for _, part, record in records(module) for each in record.eps.items()]
+
+        self._seals = {}
+        for path, part, record in records(module):
+            for name, seal, tensor in record.sealed(part):
+                if not seal.holds(tensor):
+                    raise unknown_scale(qualified(path, name))
+                self._seals[tensor] = seal
+        self._marked = [*filter(is_copied_on_write, self._seals)]
 
         places = [owner(module, name) for name in zeros]
-        owners = [part for _, part, record in records(module) if record.before] + [part for part, _ in places]
-        self._modules = _Tables([*map(children_of, module.modules()), *added])
-        self._weights = _Tables(map(parameters_of, owners))
-        self._eps = [(vars(part), *each) for _, part, record in records(module) for each in record.eps.items()]
-        self._hooks = RemovableHandle.next_id  # it counts every hook that is registered
+        found = (getattr(part, name, None) for part, name in places)
+        self._zeros = [each for each in found if isinstance(each, Tensor) and is_concrete(each)]
+        self._is_spread = len({tensor.device for tensor in self._zeros}) > 1
+        self._zero_values = self._read_zeros() if self._zeros else torch.empty(0)
 
-        watched = _scaled_weights(module)
-        for tensor in (getattr(part, name, None) for part, name in places):
-            if isinstance(tensor, Tensor) and is_concrete(tensor):
-                watched.append(tensor)
-        self._tensors = list(dict.fromkeys(watched))
-        self._sizes = list(map(Tensor.numel, self._tensors))
-        self._indices = [torch.as_tensor(sampled(each.shape), device=each.device) for each in self._tensors]
-        self._is_spread = len({tensor.device for tensor in watched}) > 1
-        self._values = self._read() if watched else torch.empty(0)
+        scaled = [(part, record) for _, part, record in records(module) if record.before]
+        tables = [parameters_of(part) for part, _ in (*scaled, *places)]
+        tables += [buffers_of(part) for part, record in scaled if not record.after.keys().isdisjoint(buffers_of(part))]
+        self._weights = _Tables(tables)
+        self._is_on_gpu = any(tensor.is_cuda for tensor in module.parameters())
 
     def has_same_modules(self) -> bool:
         return self._hooks == RemovableHandle.next_id and self._modules.are_the_same()
 
+    def keeps_marks(self) -> bool:
+        """The quick part of `has_same_weights`."""
+        return all(map(is_copied_on_write, self._marked))
+
     def has_same_weights(self) -> bool:
         if not self._weights.are_the_same() or any(table.get(name) != eps for table, name, eps in self._eps):
             return False
-        if not self._tensors or (self._tensors[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+        if self._is_on_gpu and torch.cuda.is_current_stream_capturing():
             return True
         try:
-            return list(map(Tensor.numel, self._tensors)) == self._sizes and torch.equal(self._read(), self._values)
-        except (IndexError, RuntimeError):  # resized, or moved to another device
+            are_zero = not self._zeros or torch.equal(self._read_zeros(), self._zero_values)
+            if not (are_zero and all(seal.holds(tensor) for tensor, seal in self._seals.items())):
+                return False
+        except RuntimeError:  # moved to another device, or read under a transform of torch.func
             return False
+        self._marked = [*filter(is_copied_on_write, self._seals)]
+        return True
 
-    def _read(self) -> Tensor:
+    def _read_zeros(self) -> Tensor:
         with torch.no_grad():
-            entries = list(map(torch.take, self._tensors, self._indices))
+            entries = list(map(Tensor.flatten, self._zeros))
             return torch.cat([each.cpu() for each in entries] if self._is_spread else entries)
 
 
@@ -91,23 +142,8 @@ class _Tables:
         return len(entries) == len(self._entries) and all(map(is_, entries, self._entries))
 
 
-def _scaled_weights(module: nn.Module) -> list[Tensor]:
-    found = []
-    for path, part, record in records(module):
-        changed = [name for name, eps in record.eps.items() if getattr(part, name, None) != eps]
-        # A parametrisation's record leaves with it, and its factor stays in the weight.
-        wrapped = [name.partition(".")[2] for name in record.parts if re.fullmatch(r"parametrizations\.\w+", name)]
-        changed += [name for name in wrapped if name not in getattr(part, "parametrizations", ())]
-        for name in record.before:
-            weight, sample = parameters_of(part).get(name), record.after.get(name)
-            if weight is None and buffers_of(part).get(name) is None:
-                changed.append(name)
-            elif weight is not None and sample and name not in record.merges and is_concrete(weight):
-                changed += [] if sample.matches(weight) else [name]
-                found.append(weight)
-        if changed:
-            raise ValueError(
-                f"{qualified(path, changed[0])} was scaled by `rescale`, and has been written or replaced since, so "
-                "its scale is unknown. Merge an adapter, fuse, prune or tie in the original, and rescale after that."
-            )
-    return found
+def _added_to(module: nn.Module) -> list[dict[str, Any]]:
+    """The attributes of each module that has been given a submodule since it was rescaled."""
+    known = (record_of(module) or Record()).parts
+    holders = {path.rpartition(".")[0] for path, _ in module.named_modules() if path not in known}
+    return [vars(module.get_submodule(path)) for path in sorted(holders)]

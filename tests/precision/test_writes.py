@@ -1,0 +1,271 @@
+"""Any write to a scaled tensor is refused, unless its writer is known to keep the scale."""
+
+import copy
+import io
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fusewright as fw
+from fusewright.core.internals import is_copied_on_write
+from fusewright.precision.checksums import Checksum
+from tests.precision.models import assert_same, enlarge, language_model, linear, lora, mlp, settle, token_ids
+
+WRITES = {
+    "in place": lambda weight: weight.detach()[3, 9].fill_(1),
+    "data": lambda weight: weight.data[3, 9].fill_(1),
+    "numpy": lambda weight: weight.detach().numpy().__setitem__((3, 9), 1),
+    "new memory": lambda weight: setattr(weight, "data", weight.data.flatten().roll(1).view_as(weight)),
+}
+
+
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def rescaled():
+    fw.rescale(model := mlp(), x := torch.randn(4, 8))
+    return model, x
+
+
+def refused():
+    return pytest.raises(ValueError, match="written or replaced since")
+
+
+@pytest.fixture
+def reads():
+    """Counts the tensors that are read whole."""
+    with mock.patch.object(Checksum, "matches", autospec=True, side_effect=Checksum.matches) as matches:
+        yield matches
+
+
+@given(st.lists(st.integers(1, 9), max_size=3), st.integers(0, 999), st.sampled_from([1e-6, 1, 1e5]))
+def test_a_checksum_survives_casts_and_shows_any_entry(shape, seed, scale):
+    torch.manual_seed(seed)
+    weight = torch.randn(shape) * scale
+    checksum = Checksum.of(weight)
+    half, bfloat, axes = weight.half(), weight.bfloat16(), [*range(weight.ndim)][::-1]
+    for cast in (weight.double(), bfloat.float(), half.bfloat16(), bfloat.half(), half):
+        assert checksum.matches(cast)
+        assert checksum.matches(cast.permute(axes).contiguous().permute(axes))
+        cast.view(-1)[seed % cast.numel()] = 77
+        assert not checksum.matches(cast)
+
+
+@pytest.mark.parametrize("shape", [(1, 512), (300, 1024), (2, 1 << 18)])
+def test_a_checksum_shows_a_row_at_another_scale(shape):
+    weight = torch.randn(shape).bfloat16()
+    checksum = Checksum.of(weight)
+    for exponent in (-16, -8, -1, 1, 4):
+        assert not checksum.matches(torch.cat([weight[:-1], weight[-1:] * 2.0**exponent]))
+
+
+def test_a_checksum_shows_factors_that_cancel():
+    weight = torch.randn(1, 1024)
+    assert not Checksum.of(weight).matches(torch.cat([weight[:, :512] * 4, weight[:, 512:] / 4], 1))
+
+
+def test_a_checksum_of_nothing():
+    for weight in (torch.ones(0, 3), torch.ones(3, 0)):
+        assert Checksum.of(weight).matches(weight.bfloat16())
+    assert not Checksum.of(torch.ones(0, 3)).matches(torch.ones(1, 3))
+
+
+@pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
+@pytest.mark.parametrize("before", [lambda model: model, nn.Module.half, nn.Module.share_memory, reloaded])
+def test_one_entry_that_is_written_between_calls(write, before):
+    model, x = rescaled()
+    model = before(model)
+    x = x.to(model[2].weight.dtype)
+    calls = [lambda: model(x), lambda: model[2](x.new_zeros(16)), model.state_dict] * 2
+    for call in calls:
+        call()
+    write(model[2].weight)
+    for call in calls:
+        with refused():
+            call()
+
+
+@pytest.mark.parametrize("after", [nn.Module.bfloat16, copy.deepcopy, reloaded, fw.compile])
+def test_one_entry_that_is_written_before_a_cast_or_a_copy(after):
+    model, x = rescaled()
+    WRITES["data"](model[2].weight)
+    with refused():
+        after(model)(x.to(model[2].weight.dtype))
+
+
+def test_a_second_plan_does_not_hide_a_write():
+    model, x = rescaled()
+    WRITES["data"](model[2].weight)
+    with refused():
+        fw.rescale(model, x, headroom=64)
+
+
+def test_a_write_through_an_array_that_was_taken_earlier():
+    model, x = rescaled()
+    array = model[2].weight.detach().numpy()
+    model(x), model(x)
+    array[3, 9] = 1
+    with refused():
+        model(x)
+
+
+def test_a_write_to_one_of_several_weights_in_a_storage():
+    model, x = rescaled()
+    nn.utils.vector_to_parameters(nn.utils.parameters_to_vector(model.parameters()).detach(), model.parameters())
+    model(x), model(x)
+    model[2].bias.data[5] = 1
+    with refused():
+        model(x)
+
+
+def test_a_write_between_the_steps_of_one_cache(llama):
+    model, ids = llama[0].share_memory(), token_ids()  # which can't be marked, until a cast replaces it
+    with torch.no_grad():
+        model(ids), model.half()
+        cache = model(ids).past_key_values
+        for _ in range(2):
+            model(ids[:, :1], past_key_values=cache)
+        WRITES["data"](model.get_input_embeddings().weight)
+        with refused():
+            model(ids[:, :1], past_key_values=cache)
+
+
+def test_a_write_that_is_taken_back():
+    model, x = rescaled()
+    expected, entry = model(x), model[2].weight[3, 9].item()
+    WRITES["data"](model[2].weight)
+    with refused():
+        model(x)
+    model[2].weight.data[3, 9] = entry
+    assert_same(model(x), expected)
+
+
+@pytest.mark.parametrize("before", [lambda model: model, nn.Module.bfloat16, copy.deepcopy, reloaded])
+def test_weights_are_read_only_after_something_could_have_written_them(reads, before):
+    model, x = rescaled()
+    model = before(model)
+    x = x.to(model[2].weight.dtype)
+    model(x)
+    reads.reset_mock()
+    model(x), model(x[0]), model[:3](x), model.state_dict()
+    assert not reads.called
+    model[2].weight.data_ptr()
+    model(x), model(x)
+    assert reads.call_count == 1
+
+
+def test_loading_reads_each_weight_once_at_any_depth(reads):
+    fw.rescale(model := nn.Sequential(nn.Sequential(mlp())), torch.randn(4, 8))
+    state = model.state_dict()
+    reads.reset_mock()
+    model.load_state_dict(state)
+    read = [call.args[1] for call in reads.call_args_list]
+    assert len(read) == len(set(read)) > 0
+
+
+def test_a_weight_that_is_read_through_a_writable_address_is_not_marked_again():
+    class Reader(nn.Linear):
+        def forward(self, x):
+            self.weight.data_ptr()
+            return super().forward(x)
+
+    model, x = nn.Sequential(enlarge(Reader(8, 8), {"": 1e6}), nn.LayerNorm(8)), torch.randn(4, 8)
+    fw.rescale(model, x)
+    model(x), model.state_dict()
+    assert [is_copied_on_write(each) for each in model[0].parameters()] == [False, True]
+
+
+def step(model, x, optimiser):
+    def loss():
+        optimiser.zero_grad()
+        (value := model(x).square().mean()).backward()
+        return value
+
+    optimiser.step(loss)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, torch.optim.LBFGS])
+def test_an_optimiser_may_write_and_nothing_else(kind):
+    model, x = rescaled()
+    twin, weight, optimiser = copy.deepcopy(model), model[2].weight.clone(), kind(model.parameters(), 1e-2)
+    for _ in range(2):
+        step(model, x, optimiser)
+    assert not torch.equal(model[2].weight, weight)
+    twin.load_state_dict(model.state_dict())
+    assert_same(reloaded(twin)(x), model(x))
+    torch.testing.assert_close(copy.deepcopy(model).half()(x.half()).float(), model(x), rtol=0, atol=0.02)
+    WRITES["data"](model[2].weight)
+    with refused():
+        model(x)
+
+
+def test_a_step_does_not_hide_an_earlier_write():
+    model, x = rescaled()
+    model(x).sum().backward()
+    WRITES["data"](model[2].weight)
+    torch.optim.SGD(model.parameters(), 1e-3).step()
+    with refused():
+        model(x)
+
+
+def test_an_optimiser_around_another_with_tied_weights():
+    class Shrinking(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, {})
+            self.inner = inner
+
+        def step(self):
+            self.inner.step()
+            for weight in self.param_groups[0]["params"]:
+                weight.data *= 0.99
+
+    model, ids = language_model(tie_word_embeddings=True), token_ids()
+    fw.rescale(model, ids)
+    model(ids, labels=ids).loss.backward()
+    Shrinking(torch.optim.SGD(model.parameters(), 1e-6)).step()
+    assert model.bfloat16()(ids).logits.isfinite().all()
+
+
+def test_an_adapter_that_was_rescaled_too_may_merge_and_nothing_else():
+    model, ids = lora(language_model(), ["down_proj"]), token_ids()
+    fw.rescale(model, {"input_ids": ids})
+    expected = model(input_ids=ids).logits
+    for change in (model.merge_adapter, model.unmerge_adapter):
+        change()
+        torch.testing.assert_close(model(input_ids=ids).logits, expected, rtol=1e-3, atol=1e-3)
+    WRITES["data"](model.base_model.model.model.layers[1].mlp.down_proj.base_layer.weight)
+    with refused():
+        model(input_ids=ids)
+
+
+@pytest.mark.parametrize(
+    "write", [nn.BatchNorm1d.reset_running_stats, lambda norm: setattr(norm, "running_var", torch.ones(8))]
+)
+def test_statistics_are_written_by_their_model_alone(write):
+    x = torch.randn(32, 8)
+    original = settle(nn.Sequential(linear(8, 8, 1e6), nn.BatchNorm1d(8)), x)
+    fw.rescale(model := copy.deepcopy(original), x)
+    written = copy.deepcopy(model)
+    written(x), write(written[1])
+    with refused():
+        written(x)
+
+    for each in (model, original):
+        for _ in range(2):
+            each.load_state_dict(each.state_dict())
+            each.train()(x + 1)
+    assert_same(model.eval()(x), original.eval()(x))
+
+
+def test_one_entry_of_an_adapter_that_had_to_be_zero(llama):
+    adapted, ids = enlarge(lora(llama[0], ["o_proj"]), {"lora_B": 0}), token_ids()
+    adapted(input_ids=ids)
+    next(each for name, each in adapted.named_parameters() if "lora_B" in name).data[4, 1] = 1
+    with pytest.raises(ValueError, match="adapter"):
+        adapted(input_ids=ids)
