@@ -176,6 +176,16 @@ def test_colours_before_a_cloud_that_could_pass_for_colours(write, scale):
     assert np.array_equal(read_points(path, columns=(0, 1, 2)), COLOURS)
 
 
+@pytest.mark.parametrize("decimals", [3, 6, 15])
+def test_colours_from_0_to_1_are_told_from_a_cloud_in_the_unit_cube(write, decimals):
+    colours, cloud = (COLOURS / 255).round(decimals), np.random.default_rng(0).random((150, 3)).round(decimals)
+    with pytest.raises(ValueError, match="or colours"):
+        read_points(write(np.c_[colours, cloud]))
+    assert np.array_equal(read_points(write(np.c_[cloud, colours])), cloud)
+    grid = np.indices((6, 6, 6)).reshape(3, -1).T / 5  # whose steps are 51 over 255
+    assert np.array_equal(read_points(write(np.c_[grid, grid[::-1]])), grid)
+
+
 def test_an_empty_column_does_not_hide_the_points_after_colours(refuse):
     refuse("a.csv", table([[*rgb, "", *xyz] for rgb, xyz in zip(COLOURS, CLOUD, strict=True)], ","), "or colours")
 

@@ -17,6 +17,8 @@ _ORDERED_ROWS = 10
 _EPOCH_TIMES = 1e9
 # A normal that is written with one decimal has a length this near to 1.
 _NORMAL_ROUNDING = 0.1
+# A byte over 255 that is written with three decimals is this near to the byte again, when it is multiplied back.
+_BYTE_ROUNDING = 0.13
 
 
 def is_transposed(rows: int, columns: int) -> bool:
@@ -53,7 +55,12 @@ def doubt_first_column(first_three: Array, further: Array) -> str | None:
 
 def _are_colours(columns: Array) -> bool:
     """Voxels have such values too, but they show themselves by coming in the order of a grid."""
-    return is_whole(columns) and bool(((columns >= 0) & (columns <= 255)).all()) and not _are_in_grid_order(columns)
+    if not ((columns >= 0) & (columns <= 255)).all():
+        return False
+    if not is_whole(columns) and columns.max() <= 1:
+        scaled = 255 * columns.astype(np.float64)
+        columns = np.rint(scaled) if (np.abs(scaled - np.rint(scaled)) < _BYTE_ROUNDING).all() else columns
+    return is_whole(columns) and not _are_in_grid_order(columns)
 
 
 def _are_in_grid_order(columns: Array) -> bool:
