@@ -25,8 +25,11 @@ def outputs(module):
 
 @pytest.mark.parametrize("frontend", FRONTENDS)
 def test_the_matrix(frontend):
-    """TVM's own weights are never negative, which saturates most gates. So only every fifth layer gets those."""
-    for number, layer in enumerate(matrix()):
+    """Each frontend takes a third of it, as `test_matrix.py` compiles such layers too.
+
+    TVM's own weights are never negative, which saturates most gates. So only every fifth layer gets those.
+    """
+    for number, layer in enumerate(list(matrix())[list(FRONTENDS).index(frontend) :: 3]):
         if number % 5 == 0:
             with_unsigned_weights(layer)
         if not (frontend == "onnx" and layer.proj_size):  # torch can't export those
