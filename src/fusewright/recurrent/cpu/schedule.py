@@ -12,7 +12,8 @@ from fusewright.recurrent.cpu.cells import REGISTERS
 VECTOR_BYTES, CACHE_LINE, L1_BYTES, L2_BYTES = TARGET.vector_bytes, TARGET.cache_line, TARGET.l1_bytes, TARGET.l2_bytes
 LARGEST_GROUP = 96  # sequences; more would push their gates out of the cache
 LONE_BYTES_PER_THREAD = 1 << 20  # of weights; fewer don't repay meeting at every step, where the cores are far apart
-_LEAST_GROUP = 4  # with fewer rows for each weight that it loads, a thread waits for memory
+# With fewer rows for each weight that it loads, a thread waits for memory. Wider vectors finish a row sooner.
+_LEAST_GROUP = 4 if VECTOR_BYTES > 32 else 2
 _SHARED_BYTES = 3 << 20  # of weights, beyond which threads do better to divide them than each to read them all
 _LARGE_STEP = 8 * WORK_PER_THREAD  # it hides a meeting, so a few such steps divide the weights, and read them once
 _CALL_PER_THREAD = 1 << 20  # multiply-adds; with fewer, a thread mostly fetches what another core last touched
@@ -58,7 +59,7 @@ def schedule(sizes: Sizes, threads: int) -> Schedule:
     work = steps * batch * weights
     threads = max(1, min(threads, max(work, _ROWS_PER_FETCH * weights) // _CALL_PER_THREAD))
     teams = threads // directions if threads % directions == 0 else threads
-    least = _LEAST_GROUP if recurrent >= 2 * WORK_PER_THREAD else 2
+    least = _LEAST_GROUP if recurrent >= 2 * WORK_PER_THREAD else _LEAST_GROUP // 2
     teams = max(1, min(teams, batch // least if recurrent * itemsize <= _SHARED_BYTES else 1))
     if batch * recurrent >= _LARGE_STEP:
         teams = max(1, min(teams, steps * batch // _LEAST_CHUNK))
