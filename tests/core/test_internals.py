@@ -175,6 +175,14 @@ def test_a_dropped_lazy_clone_leaves_a_dirty_bit(write):
     assert internals.read_address(x) == address
 
 
+def test_a_fake_tensor_knows_its_real_one():
+    with torch._subclasses.FakeTensorMode() as mode:
+        made_up = torch.ones(1)
+    x = torch.ones(1)
+    assert internals.real_tensor_of(mode.from_tensor(x)) is x
+    assert internals.real_tensor_of(made_up) is None
+
+
 def test_compilation_traces_with_these_stand_ins():
     kinds = []
     record = lambda x: (kinds.append(type(x)), x + 1)[1]  # noqa: E731

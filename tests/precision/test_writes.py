@@ -33,6 +33,10 @@ def rescaled():
     return model, x
 
 
+def doubled(layer):
+    layer.weight = nn.Parameter(2 * layer.weight)
+
+
 def refused():
     return pytest.raises(ValueError, match="written or replaced since")
 
@@ -124,14 +128,15 @@ def test_a_write_to_one_of_several_weights_in_a_storage():
         model(x)
 
 
-def test_a_write_between_the_steps_of_one_cache(llama):
+@pytest.mark.parametrize("write", [lambda layer: WRITES["data"](layer.weight), doubled])
+def test_a_write_between_the_steps_of_one_cache(llama, write):
     model, ids = llama[0].share_memory(), token_ids()  # which can't be marked, until a cast replaces it
     with torch.no_grad():
         model(ids), model.half()
         cache = model(ids).past_key_values
         for _ in range(2):
             model(ids[:, :1], past_key_values=cache)
-        WRITES["data"](model.get_input_embeddings().weight)
+        write(model.get_input_embeddings())
         with refused():
             model(ids[:, :1], past_key_values=cache)
 
@@ -214,6 +219,27 @@ def test_a_step_does_not_hide_an_earlier_write():
         model(x)
 
 
+def test_a_step_that_raises_lets_no_later_write_in():
+    model, x = rescaled()
+    optimiser = torch.optim.LBFGS(model.parameters())
+    with pytest.raises(ZeroDivisionError):
+        optimiser.step(lambda: 1 / 0)
+    model(x)
+    WRITES["data"](model[2].weight)
+    optimiser.step(closure=lambda: torch.zeros(()))
+    with refused():
+        model(x)
+
+
+def test_a_step_on_a_copy_that_was_never_called():
+    model, x = rescaled()
+    twin = copy.deepcopy(model)
+    model(x).square().mean().backward()
+    for ours, theirs in zip(twin.parameters(), model.parameters(), strict=True):
+        ours.grad = theirs.grad
+    assert_same(*((torch.optim.AdamW(each.parameters(), 0.1).step(), each(x))[1] for each in (twin, model)))
+
+
 def test_an_optimiser_around_another_with_tied_weights():
     class Shrinking(torch.optim.Optimizer):
         def __init__(self, inner):
@@ -239,7 +265,12 @@ def test_an_adapter_that_was_rescaled_too_may_merge_and_nothing_else():
     for change in (model.merge_adapter, model.unmerge_adapter):
         change()
         torch.testing.assert_close(model(input_ids=ids).logits, expected, rtol=1e-3, atol=1e-3)
-    WRITES["data"](model.base_model.model.model.layers[1].mlp.down_proj.base_layer.weight)
+    for name, weight in model.base_model.model.model.layers[1].mlp.down_proj.named_parameters():
+        if "lora" in name:
+            WRITES["new memory"](weight)
+    with refused():
+        copy.deepcopy(model).merge_and_unload()(input_ids=ids)
+    model.merge_adapter()
     with refused():
         model(input_ids=ids)
 
@@ -253,14 +284,81 @@ def test_statistics_are_written_by_their_model_alone(write):
     fw.rescale(model := copy.deepcopy(original), x)
     written = copy.deepcopy(model)
     written(x), write(written[1])
-    with refused():
-        written(x)
+    for mode in (False, True):
+        with refused():
+            written.train(mode)(x)
 
     for each in (model, original):
         for _ in range(2):
             each.load_state_dict(each.state_dict())
             each.train()(x + 1)
     assert_same(model.eval()(x), original.eval()(x))
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, lambda model: torch.compile(model, backend="eager")])
+def test_one_batch_norm_that_is_switched_to_training(wrap):
+    x = torch.randn(32, 8)
+    original = settle(nn.Sequential(linear(8, 8, 1e6), nn.BatchNorm1d(8)), x)
+    fw.rescale(model := copy.deepcopy(original), x)
+    for each, call in ((model, wrap(model)), (original, original)):
+        call(x), each[1].train(), call(x + 1), call(x + 2), each.eval()
+    assert_same(model(x), original(x))
+
+
+def test_tracers_and_transforms_check_the_weights_behind_their_own():
+    model, x = rescaled()
+    weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    gradient = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, x).sum())
+    assert_same(gradient(weights)["2.weight"], torch.autograd.grad(model(x).sum(), model[2].weight)[0])
+    WRITES["data"](weights["2.weight"])
+    with refused():
+        gradient(weights)
+    WRITES["data"](model[2].weight)
+    with refused():
+        torch.export.export(model, (x,))
+
+
+def test_a_state_dict_that_is_changed_before_it_is_loaded():
+    original, x = mlp(), torch.randn(4, 8)
+    fw.rescale(model := copy.deepcopy(original), x)
+    state = copy.deepcopy(model.state_dict())
+    step(model, x, torch.optim.AdamW(model.parameters(), 0.1))
+    for mixed in (state, state | original.state_dict()):
+        model.load_state_dict(mixed)
+        assert_same(model(x), original(x))
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict(state | {"2.weight": torch.ones(3, 3)})
+    WRITES["data"](state["2.weight"])
+    with pytest.raises(ValueError, match="scale is unknown"):
+        model.load_state_dict(state)
+    assert_same(model(x), original(x))
+
+
+def test_an_average_of_trained_checkpoints_loads():
+    model, x = rescaled()
+    first = copy.deepcopy(model.state_dict())
+    step(model, x, torch.optim.AdamW(model.parameters(), 0.1))
+    average = {name: 0.99 * first[name] + 0.01 * tensor for name, tensor in model.state_dict().items()}
+    model.load_state_dict(average)
+    assert_same(model[2].weight, average["2.weight"])
+    assert model(x).isfinite().all()
+
+
+def test_a_new_token_that_is_written_a_little(llama):
+    model = llama[0]
+    weight = model.resize_token_embeddings(72).weight.data
+    weight[71] += weight.abs().max() / 200
+    with refused():
+        model(token_ids())
+
+
+def test_a_weight_whose_memory_is_freed_and_filled_again():
+    model, x = rescaled()
+    expected, weight = model(x), model[2].weight
+    values = weight.detach().clone()
+    weight.untyped_storage().resize_(0).resize_(values.nbytes)
+    weight.data.copy_(values)
+    assert_same(model(x), expected)
 
 
 def test_one_entry_of_an_adapter_that_had_to_be_zero(llama):

@@ -153,6 +153,12 @@ version_of: Callable[[Tensor], int] = attrgetter("_version")  # it counts writes
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
 
 
+def real_tensor_of(fake: Any) -> Tensor | None:
+    """The one that a fake tensor was made from."""
+    made = fake.fake_mode.fake_tensor_converter.meta_converter
+    return next((real for real, key in made.describer.lookup_tensor.items() if made.tensor_memo.get(key) is fake), None)
+
+
 def has_other_views(tensor: Tensor) -> bool:
     storage = tensor.untyped_storage()
     return _C._storage_Use_Count(storage._cdata) > 2  # the tensor, and that Python object

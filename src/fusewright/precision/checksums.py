@@ -12,7 +12,8 @@ from torch.nn.functional import pad
 
 from fusewright.core.internals import dispatch_modes_disabled
 
-_NEAR_THE_MEAN = 2**-7  # of the largest entry, which covers a half type's rounding
+_NEAR_THE_MEAN = 2**-7  # of a column's typical entry, which covers a half type's rounding
+_LEAST_HALF = 2**-24
 _CPU_BLOCK, _GPU_BLOCK = 1 << 17, 1 << 24  # entries summed at once: what stays in the cache, and what hides a launch
 
 
@@ -73,4 +74,5 @@ def _are_means(new: Tensor, old: Tensor) -> bool:
     if not new.numel() or not old.numel():
         return not new.numel()
     mean = old.mean(0, dtype=torch.float32)
-    return bool((new - mean).abs().max() <= _NEAR_THE_MEAN * torch.stack(old.aminmax()).abs().max())
+    typical = sum(block.abs().sum(0) for block in _blocks(old)) / len(old)
+    return bool(((new - mean).reshape(len(new), -1).abs() <= _NEAR_THE_MEAN * typical + _LEAST_HALF).all())

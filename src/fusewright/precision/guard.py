@@ -41,6 +41,7 @@ from fusewright.precision.replicas import (
     verdict_around,
 )
 from fusewright.precision.watching import Watch, check_weights, note_rehearsal, structure, switches
+from fusewright.precision.writers import admit_optimisers
 
 T = TypeVar("T")
 
@@ -76,6 +77,7 @@ class Guard:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.module, self.inner, self.frozen = state["module"], state["inner"], state["frozen"]
         self._forget()
+        admit_optimisers(self.module)
 
     @property
     def __wrapped__(self) -> Any:
@@ -116,6 +118,7 @@ class Guard:
 
     def _outermost(self, call: Batch) -> Any:
         verdict = self._verdict(call)
+        watch = None if self.frozen is not None or _is_recorded() else self._watch
         if verdict.scales_cache:
             _check_caches(call)
         args = convert(call.args, verdict.boundary.args, "An argument")
@@ -125,6 +128,8 @@ class Guard:
             result = _within(verdict, self.forward, *args, **kwargs)
         finally:
             running.recheck = recheck
+            if watch:
+                watch.note_own_writes()
 
         leaves = tree_leaves(result)
         if len(leaves) != len(verdict.boundary.result):  # a setting, such as `config.output_hidden_states`, has changed

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from fusewright.core.internals import buffers_of, parameters_of
+from fusewright.core.internals import FakeTensor, buffers_of, parameters_of, real_tensor_of
 from fusewright.precision.changes import Change, scale_tensor
 from fusewright.precision.checksums import Checksum
 from fusewright.precision.replicas import RECORD, is_concrete, qualified
@@ -31,7 +32,6 @@ class Record:
     settings: dict[tuple[str, ...], float] = field(default_factory=dict)  # of its config, before `save_pretrained`
     guard: Any = None  # it stays here when something else wraps the module's `forward`
     is_unreached: bool = False  # the inputs that were measured never called it
-    has_moved: bool = False  # its weights keep their scale, but no longer the values that the plan gave them
     plans: int = 0  # how many cover it
     given: int = 0  # how many of those were made for it, and not for a larger model
 
@@ -39,10 +39,19 @@ class Record:
         return [change for change in self.changes if (change.kind, change.name) == (kind, name)]
 
     def sealed(self, module: nn.Module) -> Iterator[tuple[str, Seal, Tensor]]:
+        """The module's scaled tensors, or those that a tracer's or a transform's stand for."""
         own = buffers_of(module) | parameters_of(module)
         for name, seal in self.after.items():
-            if name not in self.states and (tensor := own.get(name)) is not None and is_concrete(tensor):
+            tensor = None if name in self.states else own.get(name)
+            if isinstance(tensor, FakeTensor):
+                tensor = real_tensor_of(tensor)
+            if tensor is not None and is_concrete(tensor := torch.func.debug_unwrap(tensor)):
                 yield name, seal, tensor
+
+    @property
+    def is_as_planned(self) -> bool:
+        """Whether its tensors still have the values that the plan gave them."""
+        return not self.states and all(seal.current == seal.planned for seal in self.after.values())
 
     def note_folding(self, module: nn.Module) -> None:
         """When weight norm is removed, the weight is left with its magnitude's factor."""

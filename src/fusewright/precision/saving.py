@@ -18,7 +18,6 @@ from fusewright.precision.gains import folded
 from fusewright.precision.graph import NUMBERS, RUNTIME_FACTORS
 from fusewright.precision.records import Record, record_of, recorded_changes, records
 from fusewright.precision.replicas import Batch, qualified
-from fusewright.precision.seals import Seal
 from fusewright.precision.watching import unknown_scale
 
 Setting = tuple[str, ...]  # the path to an attribute of a config
@@ -39,7 +38,8 @@ def mark_state(module: nn.Module, state: dict[str, Tensor], prefix: str, metadat
     for key in [key for key in state if key.endswith(KEY) and key.startswith(prefix)]:
         del state[key]
     if not _is_all_in_weights(module):
-        mark = torch.tensor(_digest(module), device="cpu")
+        is_trained = not all(record.is_as_planned for *_, record in records(module))
+        mark = torch.tensor([_digest(module), is_trained], device="cpu")
         state[prefix + KEY] = mark.as_subclass(_MarkOfPart) if prefix else mark
 
 
@@ -48,26 +48,31 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     mark = state.pop(prefix + KEY, None)
     if mark is _ADMITTED:
         return
-    if mark is not None and round(float(mark)) != _digest(module):
+    digest, is_trained = (_digest(module), False) if mark is None else mark.tolist()
+    if round(digest) != _digest(module):
         raise ValueError("This state_dict is of a model with another plan. Apply that plan to the original checkpoint.")
-    for path, _part, record in records(module):
+    admitted = []
+    for path, part, record in records(module):
         if path:
             state[prefix + qualified(path, KEY)] = _ADMITTED
-        for name, before in record.before.items():
+        for name, seal in record.after.items():
             key = prefix + qualified(path, name)
-            tensor, seal = state.get(key), record.after.get(name)
-            if not isinstance(tensor, Tensor) or (seal and seal.checksum.matches(tensor)):
-                continue
-            if mark is None and not before.matches(tensor):
+            tensor = state.get(key)
+            if not isinstance(tensor, Tensor) or tensor.shape != getattr(getattr(part, name, None), "shape", None):
+                continue  # torch reports these
+            known = next((each for each in dict.fromkeys((seal.current, seal.planned)) if each.matches(tensor)), None)
+            if not known and record.before[name].matches(tensor):
+                wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
+                state[key] = tensor = scale_tensor(wide, record.of("tensor", name)).to(tensor.dtype)
+                known = seal.planned if seal.planned.matches(tensor) else None
+            elif not known and not is_trained:
                 raise ValueError(
                     f"{key} is neither the original's nor the rescaled model's, so its scale is unknown. Load the "
                     "checkpoint into a model that is not rescaled, and rescale that. The model is unchanged."
                 )
-            if mark is None:
-                wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
-                scale_tensor(wide, record.of("tensor", name))
-                state[key] = tensor = wide.to(tensor.dtype)
-            record.after[name], record.has_moved = Seal(Checksum.of(tensor)), record.has_moved or mark is not None
+            admitted.append((seal, known or Checksum.of(tensor)))
+    for seal, checksum in admitted:
+        seal.expect(checksum)
 
 
 class _MarkOfPart(Tensor):
@@ -217,7 +222,8 @@ def _is_all_in_weights(module: nn.Module) -> bool:
     if not (record_of(module) or Record()).given:
         return False
     return all(
-        not (record.untied or record.has_moved or record.states)
+        not record.untied
+        and record.is_as_planned
         and all(each.kind == "tensor" and each.name not in non_persistent_buffers_of(part) for each in record.changes)
         for _, part, record in records(module)
     )

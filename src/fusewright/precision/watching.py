@@ -37,7 +37,7 @@ def switches(module: nn.Module) -> Any:
 
 
 def check_weights(module: nn.Module) -> None:
-    """Raises a `ValueError` if a parameter or a number that was scaled has been written or replaced."""
+    """Raises a `ValueError` if something that was scaled has been written or replaced."""
     for path, part, record in records(module):
         changed = [name for name, eps in record.eps.items() if getattr(part, name, None) != eps]
         # A parametrisation's record leaves with it, and its factor stays in the weight.
@@ -45,10 +45,9 @@ def check_weights(module: nn.Module) -> None:
         changed += [name for name in wrapped if name not in getattr(part, "parametrizations", ())]
         own = buffers_of(part) | parameters_of(part)
         changed += [name for name in record.before if own.get(name) is None]
-        for name, seal, tensor in record.sealed(part):
-            if name in parameters_of(part):
-                admit_optimisers(part)
-                changed += [] if seal.holds(tensor) else [name]
+        changed += [name for name, seal, tensor in record.sealed(part) if not seal.holds(tensor)]
+        if record.after:
+            admit_optimisers(part)
         if changed:
             raise unknown_scale(qualified(path, changed[0]))
 
@@ -67,13 +66,13 @@ def note_rehearsal(module: nn.Module, written: Iterable[str]) -> None:
 def unknown_scale(name: str) -> ValueError:
     return ValueError(
         f"{name} was scaled by `rescale`, and has been written or replaced since, so its scale is unknown. Merge an "
-        "adapter, edit, fuse, prune or tie in the original, and rescale after that. Only the steps of a `torch.optim` "
-        "optimiser can be followed."
+        "adapter, edit, average, fuse, prune or tie in the original, and rescale after that. Only the finished steps "
+        "of a `torch.optim` optimiser in this process are followed."
     )
 
 
 class Watch:
-    """Raises a `ValueError` if a scaled tensor has been written.
+    """Of a module that has passed `check_weights`.
 
     `zeros` names more tensors to watch: those that a verdict holds for only while they are zero.
     """
@@ -85,12 +84,11 @@ class Watch:
         self._hooks = RemovableHandle.next_id  # it counts every hook that is registered
         self._eps = [(vars(part), *each) for _, part, record in records(module) for each in record.eps.items()]
 
-        self._seals = {}
-        for path, part, record in records(module):
-            for name, seal, tensor in record.sealed(part):
-                if not seal.holds(tensor):
-                    raise unknown_scale(qualified(path, name))
-                self._seals[tensor] = seal
+        sealed = [(part, record, *each) for _, part, record in records(module) for each in record.sealed(part)]
+        self._seals = {tensor: seal for *_, seal, tensor in sealed}
+        self._buffers = [
+            (buffers_of(part), record, name) for part, record, name, *_ in sealed if name in buffers_of(part)
+        ]
         self._marked = [*filter(is_copied_on_write, self._seals)]
 
         places = [owner(module, name) for name in zeros]
@@ -110,7 +108,14 @@ class Watch:
 
     def keeps_marks(self) -> bool:
         """The quick part of `has_same_weights`."""
-        return all(map(is_copied_on_write, self._marked))
+        return self._weights.are_the_same() and all(map(is_copied_on_write, self._marked))
+
+    def note_own_writes(self) -> None:
+        """After a call. A rehearsal doesn't foresee them all, as when one batch norm is switched to training."""
+        for buffers, record, name in self._buffers:
+            tensor = buffers.get(name)
+            if name not in record.states and not (tensor is not None and record.after[name].holds(tensor)):
+                record.states.add(name)
 
     def has_same_weights(self) -> bool:
         if not self._weights.are_the_same() or any(table.get(name) != eps for table, name, eps in self._eps):

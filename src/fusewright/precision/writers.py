@@ -1,12 +1,12 @@
-"""The two writers whose changes to a scaled weight keep its scale.
+"""The two outside writers whose changes to a scaled weight keep its scale.
 
 An optimiser steps along gradients that are at the weight's scale. An adapter that was rescaled with the model has that
-scale too, so it may be merged in.
+scale too, so it may be merged in. Only seals that held before such a write are renewed after it.
 """
 
 import functools
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,9 +16,12 @@ from fusewright.core.internals import hide_from_dynamo
 from fusewright.precision.records import Record, record_of
 from fusewright.precision.seals import Seal
 
+Sealed = list[tuple[Seal, Tensor]]
+
 MERGING = ("merge", "unmerge")  # the methods of an adapter, as PEFT names them
 
 _owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_stepping: weakref.WeakKeyDictionary[Optimizer, Sealed] = weakref.WeakKeyDictionary()
 
 
 def admit_optimisers(owner: nn.Module) -> None:
@@ -29,14 +32,12 @@ def admit_optimisers(owner: nn.Module) -> None:
 
 def merge(adapter: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for one of an adapter's `MERGING` methods. Pickles name it."""
-    parts = {name for name, _ in adapter.named_modules(remove_duplicate=False)}
-    is_as_rescaled = parts <= (record_of(adapter) or Record()).parts  # it may have been given another set of weights
-    for _, seal, weight in _sealed(adapter.modules() if is_as_rescaled else ()):
-        seal.open(weight, adapter)
-    try:
-        return getattr(type(adapter), method)(adapter, *args, **kwargs)
-    finally:
-        _close(_sealed(adapter.modules()), adapter)
+    sealed, parts = _sealed(adapter.modules()), {name for name, _ in adapter.named_modules(remove_duplicate=False)}
+    is_as_rescaled = parts <= (record_of(adapter) or Record()).parts and all(seal.holds(x) for seal, x in sealed)
+    result = getattr(type(adapter), method)(adapter, *args, **kwargs)
+    if is_as_rescaled:
+        _renew(_sealed(adapter.modules()))
+    return result
 
 
 @functools.cache
@@ -46,25 +47,37 @@ def _hook_optimisers() -> None:
 
 
 @hide_from_dynamo
-def _before_step(optimiser: Optimizer, *_: Any) -> None:
-    if _owners:
-        trained = {id(each) for group in optimiser.param_groups for each in group["params"] if each.requires_grad}
-        for _record, seal, weight in _sealed(list(_owners)):
-            if id(weight) in trained:
-                seal.open(weight, optimiser)
+def _before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not _owners:
+        return None
+    trained = {id(each) for group in optimiser.param_groups for each in group["params"] if each.requires_grad}
+    sealed = _stepping[optimiser] = [
+        (seal, weight) for seal, weight in _sealed(list(_owners)) if id(weight) in trained and seal.holds(weight)
+    ]
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not sealed or not callable(closure):
+        return None
+    closure = functools.partial(_within_step, sealed, closure)
+    return ((optimiser, closure, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": closure})
+
+
+def _within_step(sealed: Sealed, closure: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """L-BFGS calls the model between its writes."""
+    _renew(sealed)
+    return closure(*args, **kwargs)
 
 
 @hide_from_dynamo
 def _after_step(optimiser: Optimizer, *_: Any) -> None:
-    _close(_sealed(list(_owners)), optimiser)
+    _renew(_stepping.pop(optimiser, []))
 
 
-def _close(sealed: Iterable[tuple[Record, Seal, Tensor]], writer: object) -> None:
-    for record, seal, weight in sealed:
-        record.has_moved |= seal.close(weight, writer)
+@hide_from_dynamo
+def _renew(sealed: Sealed) -> None:
+    for seal, weight in sealed:
+        seal.renew(weight)
 
 
-def _sealed(modules: Iterable[nn.Module]) -> Iterator[tuple[Record, Seal, Tensor]]:
-    for module in modules:
-        if record := record_of(module):
-            yield from ((record, seal, tensor) for _, seal, tensor in record.sealed(module))
+def _sealed(modules: Iterable[nn.Module]) -> Sealed:
+    found = ((module, record_of(module)) for module in modules)
+    return [(seal, tensor) for module, record in found if record for _, seal, tensor in record.sealed(module)]
