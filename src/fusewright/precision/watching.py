@@ -112,7 +112,7 @@ class Watch:
 
     def note_own_writes(self) -> None:
         """After a call. A rehearsal doesn't foresee them all, as when one batch norm is switched to training."""
-        for buffers, record, name in self._buffers:
+        for buffers, record, name in self._buffers if self._can_read() else ():
             tensor = buffers.get(name)
             if name not in record.states and not (tensor is not None and record.after[name].holds(tensor)):
                 record.states.add(name)
@@ -120,7 +120,7 @@ class Watch:
     def has_same_weights(self) -> bool:
         if not self._weights.are_the_same() or any(table.get(name) != eps for table, name, eps in self._eps):
             return False
-        if self._is_on_gpu and torch.cuda.is_current_stream_capturing():
+        if not self._can_read():
             return True
         try:
             are_zero = not self._zeros or torch.equal(self._read_zeros(), self._zero_values)
@@ -130,6 +130,9 @@ class Watch:
             return False
         self._marked = [*filter(is_copied_on_write, self._seals)]
         return True
+
+    def _can_read(self) -> bool:
+        return not (self._is_on_gpu and torch.cuda.is_current_stream_capturing())
 
     def _read_zeros(self) -> Tensor:
         with torch.no_grad():
