@@ -80,10 +80,13 @@ def schedule(sizes: Sizes, threads: int) -> Schedule:
 def pipeline(sizes: Sizes, layers: int, threads: int) -> tuple[int, int]:
     """How many layers run side by side, each a stretch of time behind the one below, and the steps in a stretch.
 
-    It is for a batch too small to divide. Threads that share one layer meet at every step, and these between stretches.
+    It is for a batch too small to divide evenly. Threads that share one layer meet at every step, and these between
+    stretches.
     """
     stages, weights = min(threads, layers), sizes.gates * sizes.outputs
-    if stages > 1 and weights * sizes.itemsize <= _PIPELINED_BYTES and schedule(sizes, threads).workers == 1:
+    # Each side is the rows that the busiest thread takes. A pipeline also has to fill.
+    is_sooner = sizes.batch * (_STRETCHES + 1) < schedule(sizes, threads).group_size * stages * _STRETCHES
+    if is_sooner and weights * sizes.itemsize <= _PIPELINED_BYTES:
         least = max(_LEAST_STRETCH, ceil_div(_STRETCH_WORK, max(1, 2 * weights * sizes.batch)))
         stretches = min(_STRETCHES, sizes.steps // least)
         if stretches >= 4:
