@@ -13,7 +13,7 @@ from torch.nn.functional import pad
 from fusewright.core.internals import dispatch_modes_disabled
 
 _NEAR_THE_MEAN = 2**-7  # of a column's typical entry, which covers a half type's rounding
-_LEAST_HALF = 2**-24
+_LEAST_HALF = 2**-24  # which covers it among the subnormals
 _CPU_BLOCK, _GPU_BLOCK = 1 << 17, 1 << 24  # entries summed at once: what stays in the cache, and what hides a launch
 
 
@@ -54,15 +54,16 @@ def _casts(block: Tensor) -> tuple[Tensor, ...]:
 def _row_sums(block: Tensor) -> Tensor:
     """Of the entries' bits, each times an odd number that its column has, so that no change to one entry is lost."""
     bits = block.float().view(torch.int32)
-    terms = bits * _multipliers(bits.shape[1], bits.device)
+    terms = bits * torch.from_numpy(_multipliers(bits.shape[1])).to(bits.device)
     terms = pad(terms, (0, 1)) if terms.shape[1] % 2 else terms
     # A change of scale touches the high bits only. In pairs, half of the terms keep their carries.
     return terms.view(-1).view(torch.int64).view(len(terms), terms.shape[1] // 2).sum(1)
 
 
 @functools.lru_cache(16)
-def _multipliers(count: int, device: torch.device) -> Tensor:
-    return torch.from_numpy(np.random.RandomState(0).randint(1 << 31, size=count, dtype=np.int32) | 1).to(device)
+def _multipliers(count: int) -> np.ndarray:
+    """Stored sums depend on these, and NumPy has frozen this generator's stream."""
+    return np.random.RandomState(0).randint(1 << 31, size=count, dtype=np.int32) | 1
 
 
 def _folded(sums: Tensor) -> bytes:

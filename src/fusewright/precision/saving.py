@@ -55,24 +55,32 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     for path, part, record in records(module):
         if path:
             state[prefix + qualified(path, KEY)] = _ADMITTED
-        for name, seal in record.after.items():
-            key = prefix + qualified(path, name)
+        for name, before in record.before.items():
+            key, seal = prefix + qualified(path, name), record.after.get(name)
             tensor = state.get(key)
             if not isinstance(tensor, Tensor) or tensor.shape != getattr(getattr(part, name, None), "shape", None):
                 continue  # torch reports these
+            if seal is None:  # a gain's weight keeps its values, but `save_pretrained` folds the factor in
+                if mark is None and not before.matches(tensor):
+                    raise _foreign(key)
+                continue
             known = next((each for each in dict.fromkeys((seal.current, seal.planned)) if each.matches(tensor)), None)
-            if not known and record.before[name].matches(tensor):
+            if not known and before.matches(tensor):
                 wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
                 state[key] = tensor = scale_tensor(wide, record.of("tensor", name)).to(tensor.dtype)
                 known = seal.planned if seal.planned.matches(tensor) else None
             elif not known and not is_trained:
-                raise ValueError(
-                    f"{key} is neither the original's nor the rescaled model's, so its scale is unknown. Load the "
-                    "checkpoint into a model that is not rescaled, and rescale that. The model is unchanged."
-                )
+                raise _foreign(key)
             admitted.append((seal, known or Checksum.of(tensor)))
     for seal, checksum in admitted:
         seal.expect(checksum)
+
+
+def _foreign(key: str) -> ValueError:
+    return ValueError(
+        f"{key} is neither the original's nor the rescaled model's, so its scale is unknown. Load the checkpoint into "
+        "a model that is not rescaled, and rescale that. The model is unchanged."
+    )
 
 
 class _MarkOfPart(Tensor):

@@ -20,14 +20,14 @@ Sealed = list[tuple[Seal, Tensor]]
 
 MERGING = ("merge", "unmerge")  # the methods of an adapter, as PEFT names them
 
-_owners: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_owners: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary()
 _stepping: weakref.WeakKeyDictionary[Optimizer, Sealed] = weakref.WeakKeyDictionary()
 
 
 def admit_optimisers(owner: nn.Module) -> None:
     """To the scaled weights that this module holds itself."""
     _hook_optimisers()
-    _owners.add(owner)
+    _owners[owner] = None
 
 
 def merge(adapter: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -51,9 +51,8 @@ def _before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if not _owners:
         return None
     trained = {id(each) for group in optimiser.param_groups for each in group["params"] if each.requires_grad}
-    sealed = _stepping[optimiser] = [
-        (seal, weight) for seal, weight in _sealed(list(_owners)) if id(weight) in trained and seal.holds(weight)
-    ]
+    owners = [owner for each in _owners.keyrefs() if (owner := each()) is not None]  # other threads may add to it
+    sealed = _stepping[optimiser] = [(seal, x) for seal, x in _sealed(owners) if id(x) in trained and seal.holds(x)]
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not sealed or not callable(closure):
         return None
