@@ -175,6 +175,52 @@ def test_a_dropped_lazy_clone_leaves_a_dirty_bit(write):
     assert internals.read_address(x) == address
 
 
+def test_a_mark_lasts_only_while_its_storage_is_copied_on_write():
+    x = torch.ones(3)
+    internals.lazy_clone(x)
+    vars(x.untyped_storage())[internals.MARK] = 1
+    internals.lazy_clone(x)
+    assert internals.MARK in vars(x.untyped_storage())
+    internals.lazy_clone(x.zero_())
+    assert internals.MARK not in vars(x.untyped_storage())
+
+
+def test_a_borrowed_storage_leaves_the_owner_marked():
+    x = torch.arange(4.0)
+    internals.lazy_clone(x)
+    borrowed = torch.empty(0).set_(internals.borrowed_storage(x[1:]))
+    assert borrowed.tolist() == [1, 2, 3]
+    assert borrowed.data_ptr() == internals.read_address(x) + 4
+    assert internals.is_copied_on_write(x)
+
+
+def test_a_trace_can_be_read_guarded_and_wrapped():
+    layer, table, x, seen, checks = nn.LayerNorm(2), {}, torch.ones(2), [], []
+
+    @internals.constant_under_dynamo
+    def look():
+        trace = internals.dynamo_trace()
+        changes = [(layer, "eps"), (layer, "training"), (table, "key"), ({}, "key")]
+        first = next(iter(internals.traced_tensors(trace.graph)))
+        seen.append((internals.traced_input(first) is x, [internals.is_changed_in(trace, *each) for each in changes]))
+        internals.guard_trace(trace, lambda: checks.pop() if checks else True, "a test")
+        internals.wrap_compiled_graph(trace, lambda _, compiled: lambda *args: [-compiled(*args)[0]])
+
+    @torch.compile(backend="eager", fullgraph=True)
+    def function(x):
+        y, layer.eps, table["key"] = x + 1, 1.0, 1
+        look(), look()
+        return y
+
+    assert internals.dynamo_trace() is None
+    assert function(x).tolist() == function(x).tolist() == [-2, -2]
+    assert seen[-1] == (True, [True, False, True, False])
+    seen.clear(), function(x)
+    assert not seen
+    checks.append(False), function(x)
+    assert seen
+
+
 def test_a_fake_tensor_knows_its_real_one():
     with torch._subclasses.FakeTensorMode() as mode:
         made_up = torch.ones(1)

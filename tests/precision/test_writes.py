@@ -9,18 +9,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import fusewright as fw
-from fusewright.core.internals import is_copied_on_write
+from fusewright.core.internals import is_copied_on_write, lazy_clone, read_address
 from fusewright.precision.checksums import Checksum
-from tests.precision.models import assert_same, enlarge, language_model, linear, lora, mlp, settle, token_ids
-
-WRITES = {
-    "in place": lambda weight: weight.detach()[3, 9].fill_(1),
-    "data": lambda weight: weight.data[3, 9].fill_(1),
-    "numpy": lambda weight: weight.detach().numpy().__setitem__((3, 9), 1),
-    "new memory": lambda weight: setattr(weight, "data", weight.data.flatten().roll(1).view_as(weight)),
-}
+from tests.precision.models import assert_same, enlarge, language_model, linear, lora, mlp, require, settle, token_ids
+from tests.precision.writing import WRITES, refused, rescaled, step
 
 
 def reloaded(model):
@@ -28,24 +24,16 @@ def reloaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
-def rescaled():
-    fw.rescale(model := mlp(), x := torch.randn(4, 8))
-    return model, x
+def unaligned(model):
+    """As weights lie in some safetensors files."""
+    for weight in model.parameters():
+        memory = torch.cat([torch.zeros(10), weight.data.flatten()]).untyped_storage()[40:]
+        weight.data = torch.empty(0).set_(memory, 0, weight.shape)
+    return model
 
 
 def doubled(layer):
     layer.weight = nn.Parameter(2 * layer.weight)
-
-
-def refused():
-    return pytest.raises(ValueError, match="written or replaced since")
-
-
-@pytest.fixture
-def reads():
-    """Counts the tensors that are read whole."""
-    with mock.patch.object(Checksum, "matches", autospec=True, side_effect=Checksum.matches) as matches:
-        yield matches
 
 
 @given(st.lists(st.integers(1, 9), max_size=3), st.integers(0, 999), st.sampled_from([1e-6, 1, 1e5]))
@@ -128,17 +116,76 @@ def test_a_write_to_one_of_several_weights_in_a_storage():
         model(x)
 
 
-@pytest.mark.parametrize("write", [lambda layer: WRITES["data"](layer.weight), doubled])
-def test_a_write_between_the_steps_of_one_cache(llama, write):
-    model, ids = llama[0].share_memory(), token_ids()  # which can't be marked, until a cast replaces it
-    with torch.no_grad():
-        model(ids), model.half()
-        cache = model(ids).past_key_values
-        for _ in range(2):
-            model(ids[:, :1], past_key_values=cache)
-        write(model.get_input_embeddings())
-        with refused():
-            model(ids[:, :1], past_key_values=cache)
+LAYER_WRITES = {
+    "data": lambda layer: WRITES["data"](layer.weight),
+    "replaced": doubled,
+    "marked memory": lambda layer: setattr(layer.weight, "data", lazy_clone(2 * layer.weight.data)),
+    "transposed": lambda layer: setattr(layer.weight, "data", layer.weight.data.t()),
+}
+
+
+@pytest.mark.parametrize("write", LAYER_WRITES.values(), ids=LAYER_WRITES)
+@pytest.mark.parametrize("before", [nn.Module.half, nn.Module.share_memory])
+@torch.no_grad()
+def test_a_write_between_the_steps_of_one_cache(llama, before, write):
+    model, ids = llama[0], token_ids()
+    model(ids), before(model)
+    cache = model(ids).past_key_values
+    for _ in range(2):
+        model(ids[:, :1], past_key_values=cache)
+    write(model.get_input_embeddings())
+    with refused():
+        model(ids[:, :1], past_key_values=cache)
+
+
+def test_a_lazy_copy_does_not_hide_a_write():
+    model, x = rescaled()
+    model(x)
+    WRITES["data"](model[2].weight)
+    with refused():
+        fw.compile(model)(x)
+    with refused():
+        model(x)
+
+
+def test_an_unaligned_weight_keeps_its_bits_and_its_mark(reads, tmp_path):
+    original, x = unaligned(mlp()), torch.randn(1, 8)
+    plan = fw.rescale(model := unaligned(copy.deepcopy(original)), x)
+    for each in (model, reloaded(model), model):
+        each(x), reads.reset_mock(), each(x)
+        assert not reads.called
+        require("safetensors.torch").save_model(each, tmp_path / "model.safetensors")
+    assert_same(model(x), original(x))
+    assert read_address(model[2].weight) % 64 == read_address(original[2].weight) % 64 != 0
+    require("safetensors.torch").save_model(plan.undo(model), tmp_path / "model.safetensors")
+
+
+@pytest.mark.parametrize("between", [lambda model: model, nn.Module.share_memory, fw.compile])
+def test_a_write_through_the_state_dict_of_an_unaligned_weight(between):
+    fw.rescale(model := unaligned(mlp()), x := torch.randn(4, 8))
+    model(x)
+    state = model.state_dict()
+    model(x), between(model), model(x), model(x)
+    WRITES["data"](state["2.weight"])
+    with refused():
+        model(x)
+
+
+def test_the_parts_of_an_unaligned_weight_are_told_apart():
+    class Fused(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.norm = (
+                nn.Parameter(torch.randn(4, 2) * torch.tensor([[1e6], [1e6], [1], [1]])),
+                nn.LayerNorm(2),
+            )
+
+        def forward(self, x):
+            return self.norm(x @ self.weight[:2].t()) + (x @ self.weight[2:].t()).tanh()
+
+    original, x = unaligned(Fused()), torch.randn(4, 2)
+    fw.rescale(model := unaligned(copy.deepcopy(original)), x)
+    assert_same(model(x), original(x))
 
 
 def test_a_write_that_is_taken_back():
@@ -184,15 +231,6 @@ def test_a_weight_that_is_read_through_a_writable_address_is_not_marked_again():
     fw.rescale(model, x)
     model(x), model.state_dict()
     assert [is_copied_on_write(each) for each in model[0].parameters()] == [False, True]
-
-
-def step(model, x, optimiser):
-    def loss():
-        optimiser.zero_grad()
-        (value := model(x).square().mean()).backward()
-        return value
-
-    optimiser.step(loss)
 
 
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, torch.optim.LBFGS])
@@ -295,6 +333,48 @@ def test_statistics_are_written_by_their_model_alone(write):
     assert_same(model.eval()(x), original.eval()(x))
 
 
+def counted(model, x):
+    with FlopCounterMode(display=False):
+        return model(x)
+
+
+TRAINING_CALLS = {
+    "eager": lambda model, x: model(x),
+    "compiled": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
+    "checkpointed": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "counted": counted,
+}
+
+
+@pytest.mark.parametrize("call", TRAINING_CALLS.values(), ids=TRAINING_CALLS)
+def test_statistics_are_still_checked_after_training(call):
+    x = torch.randn(32, 8)
+    original = settle(nn.Sequential(linear(8, 8, 1e6), nn.BatchNorm1d(8)), x)
+    fw.rescale(model := copy.deepcopy(original), x)
+    fresh, original[1].momentum, model[1].momentum = copy.deepcopy(model), 0.5, 0.5
+    for each in (model, original):
+        for shift in range(3):
+            call(each.train(), x + shift).sum().backward()
+    written = copy.deepcopy(model)
+    fresh.load_state_dict(written.state_dict())
+    torch.testing.assert_close(fresh(x), original.eval()(x))
+    model[1].running_var.data.copy_(original[1].running_var)
+    with refused():
+        model.eval()(x)
+
+
+def test_later_ranks_take_the_first_ones_statistics():
+    x = torch.randn(32, 8)
+    fw.rescale(model := settle(nn.Sequential(linear(8, 8, 1e6), nn.BatchNorm1d(8)), x), x)
+    first = copy.deepcopy(model)
+    model.train()(x + 1), first.train()(x + 2)
+    model[1].running_mean.copy_(first[1].running_mean)
+    with mock.patch.multiple(torch.distributed, is_initialized=lambda: True, get_rank=lambda: 0), refused():
+        model(x)
+    with mock.patch.multiple(torch.distributed, is_initialized=lambda: True, get_rank=lambda: 1):
+        assert_same(model(x), first(x))
+
+
 @pytest.mark.parametrize("wrap", [lambda model: model, lambda model: torch.compile(model, backend="eager")])
 def test_one_batch_norm_that_is_switched_to_training(wrap):
     x = torch.randn(32, 8)
@@ -334,14 +414,19 @@ def test_a_state_dict_that_is_changed_before_it_is_loaded():
     assert_same(model(x), original(x))
 
 
-def test_an_average_of_trained_checkpoints_loads():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_trained_checkpoint_loads_only_as_it_was_saved(dtype):
     model, x = rescaled()
-    first = copy.deepcopy(model.state_dict())
+    fresh, first = copy.deepcopy(model), copy.deepcopy(model.state_dict())
     step(model, x, torch.optim.AdamW(model.parameters(), 0.1))
-    average = {name: 0.99 * first[name] + 0.01 * tensor for name, tensor in model.state_dict().items()}
-    model.load_state_dict(average)
-    assert_same(model[2].weight, average["2.weight"])
-    assert model(x).isfinite().all()
+    state = {name: x.to(dtype, copy=True) if x.is_floating_point() else x for name, x in model.state_dict().items()}
+    average = {name: (first[name] + tensor) / 2 for name, tensor in state.items()}
+    for edited in (average, state | {"2.weight": average["2.weight"]}, state | {"2.bias": state["0.bias"]}):
+        with pytest.raises(ValueError, match="scale is unknown"):
+            fresh.load_state_dict(edited)
+    assert_same(fresh[2].weight, first["2.weight"])
+    fresh.load_state_dict(state)
+    assert_same(fresh.to(dtype)(x.to(dtype)), model.to(dtype)(x.to(dtype)))
 
 
 def test_a_new_token_that_is_written_a_little(llama):

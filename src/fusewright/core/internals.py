@@ -123,6 +123,48 @@ def graph_must_be_whole() -> bool:
     return bool(frame.one_graph or torch._dynamo.utils._get_error_on_graph_break())
 
 
+def dynamo_trace() -> Any:
+    """What Dynamo has recorded of the frame that this thread is tracing. None if there is none."""
+    frame = getattr(torch._dynamo.symbolic_convert.tls, "current_tx", None) if dynamo_is_imported() else None
+    return frame and frame.output
+
+
+def guard_trace(trace: Any, check: Callable[[], bool], description: str) -> None:
+    """The compiled frame runs only while `check` is true, and is traced again if not. Other guards go first."""
+
+    def build(builder: Any, guard: Any) -> None:
+        builder.guard_manager.root.add_epilogue_lambda_guard(lambda _: check(), [description], None)
+
+    trace.guards.add(torch._dynamo.source.GlobalStateSource().make_guard(build))
+
+
+def wrap_compiled_graph(trace: Any, wrap: Callable[[torch.fx.GraphModule, Callable[..., Any]], Any]) -> None:
+    """Once, unless it is exported or stored. `wrap` gets the graph and what the backend has made of it."""
+    if not trace.export and trace.package is None and "call_user_compiler" not in vars(trace):
+        backend = trace.call_user_compiler
+        trace.call_user_compiler = lambda graph, inputs: wrap(graph, backend(graph, inputs))
+
+
+def is_changed_in(trace: Any, holder: Any, name: str) -> bool:
+    """Whether the trace has changed a dict, or that attribute of another object. The real one has yet to change."""
+    effects = trace.side_effects
+    if holder not in effects:
+        return False
+    if isinstance(holder, dict):
+        return effects.is_modified(effects[holder])
+    return effects.has_pending_mutation_of_attr(effects[holder], name)
+
+
+def traced_tensors(graph: torch.fx.Graph) -> dict[torch.fx.Node, Tensor]:
+    """The fake tensor of each node that has one, in a graph of Dynamo's."""
+    return {node: fake for node in graph.nodes if isinstance(fake := node.meta.get("example_value"), Tensor)}
+
+
+def traced_input(node: torch.fx.Node) -> Any:
+    """While Dynamo traces, the real object that a placeholder stands for."""
+    return getattr(node.meta.get("grapharg"), "example", None)
+
+
 def scan_by_operator(step: Callable[..., Any], states: Any, sequences: Any, reverse: bool) -> Any:
     """Dynamo keeps it as one node, `higher_order.scan`, with a graph of `states, outputs = step(states, xs)`."""
     return torch._higher_order_ops.scan(step, states, sequences, reverse=reverse)
@@ -145,12 +187,25 @@ has_storage: Callable[[Tensor], bool] = _C._has_storage
 is_alias_of: Callable[[Tensor, Tensor], bool] = _C._is_alias_of
 read_address: Callable[[Tensor], int] = Tensor.const_data_ptr  # type: ignore[attr-defined]  # it counts as no write
 is_copied_on_write: Callable[[Tensor], bool] = _C._is_cow_tensor
-lazy_clone: Callable[[Tensor], Tensor] = torch._lazy_clone  # shares memory until either side is written to
 is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 version_of: Callable[[Tensor], int] = attrgetter("_version")  # it counts writes in place, but none through `.data`
 schema_of: Callable[[Any], Any] = attrgetter("_schema")
+MARK = "_unwritten_since"  # an attribute of a storage, which holds only while that is copied on write
+
+
+def lazy_clone(tensor: Tensor) -> Tensor:
+    """It shares memory until either side is written to."""
+    if not is_copied_on_write(tensor):
+        vars(tensor.untyped_storage()).pop(MARK, None)
+    return torch._lazy_clone(tensor)
+
+
+def borrowed_storage(tensor: Tensor) -> torch.UntypedStorage:
+    """The memory from a tensor's first entry on, which it neither owns nor keeps alive."""
+    size = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
+    return _C._construct_storage_from_data_pointer(read_address(tensor), tensor.device, size)
 
 
 def real_tensor_of(fake: Any) -> Tensor | None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fusewright.core.internals import NAME_GETTER, load_state_dict_pre_hooks_of, state_dict_hooks_of
 from fusewright.precision import saving, writers
+from fusewright.precision.alignment import aligned_copy
 from fusewright.precision.changes import Change, by_tensor, change_modules, owner
 from fusewright.precision.checksums import Checksum
 from fusewright.precision.graph import NUMBERS
@@ -19,7 +20,7 @@ from fusewright.precision.hooks import all_hooks
 from fusewright.precision.records import Record, record_of, records
 from fusewright.precision.replicas import RECORD, Stored
 from fusewright.precision.seals import Seal
-from fusewright.precision.sharing import aligned_copy, replace, retie, tied_outside
+from fusewright.precision.sharing import replace, retie, tied_outside
 from fusewright.precision.watching import check_weights
 
 Scale = Callable[[str, Tensor], Tensor]

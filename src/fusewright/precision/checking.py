@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from fusewright.core.dtypes import as_float64
 from fusewright.core.internals import TorchDispatchMode
+from fusewright.precision.alignment import aligned_copy
 from fusewright.precision.changes import Change, by_tensor, change_modules, scale_tensor
 from fusewright.precision.ranges import MASK
 from fusewright.precision.replicas import Batch, Stored, entry, held_tensors, isolated, release, replicate, tensors_in
-from fusewright.precision.sharing import aligned_copy
 
 _ROUNDINGS = 4  # an error of this many of the dtype's steps is always as good as can be expected
 _LOOSEST = 0.02  # however badly bfloat16 does, a relative error above this is not

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fusewright.core.internals import dispatch_modes_disabled, tree_leaves
+from fusewright.core.internals import dispatch_modes_disabled, has_other_views, tree_leaves
 from fusewright.precision.changes import owner
 from fusewright.precision.forms import is_cache
 from fusewright.precision.gains import gains_of
@@ -157,7 +157,8 @@ class _Follower(Tracer):
         tensor = stored.tensor
         if not is_concrete(tensor):
             return stand_in(tensor)
-        can_share = isinstance(tensor, nn.Parameter) and covers_storage(tensor) and not tensor.is_inference()
+        is_alone = covers_storage(tensor) or not has_other_views(tensor)
+        can_share = isinstance(tensor, nn.Parameter) and is_alone and not tensor.is_inference()
         return tensor.detach() if can_share and not stored.entangled else tensor.detach().clone()
 
     def _call(self, batch: Batch) -> Any:
@@ -249,7 +250,7 @@ class _Follower(Tracer):
                 found = self._tensor_exponents(stored[variable.name], variable)
                 if len(found) > 1:
                     self._mixed[index] = variable.name
-                if found == [0] and _fits_any(stored[variable.name].tensor):
+                if found == [0] and fits_any(stored[variable.name].tensor):
                     self._zeros[index] = variable.name
                 else:
                     yield index, found[0]
@@ -279,7 +280,7 @@ def _asks_if_finite(func: Any, args: Any) -> bool:
     return is_comparison or func.overloadpacket.__name__ in _FINITENESS
 
 
-def _fits_any(tensor: Tensor) -> bool:
+def fits_any(tensor: Tensor) -> bool:
     """Whether it holds only zeros and masks."""
     if not is_concrete(tensor) or not tensor.numel():
         return False

@@ -5,7 +5,6 @@ up the verdict for that form of call, and converts the arguments and the result.
 """
 
 import threading
-import weakref
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,12 +18,14 @@ from torch.compiler import is_dynamo_compiling
 from fusewright.core.internals import (
     constant_under_dynamo,
     dispatch_mode_count,
+    dynamo_trace,
     forward_pre_hooks_of,
     is_in_backward,
     is_jit_tracing,
     is_symbolic_tracing,
     tree_leaves,
 )
+from fusewright.precision.compiled import Traces, check_trace, copy_statistics, keep_marks, trained_statistics
 from fusewright.precision.following import Verdict, follow
 from fusewright.precision.forms import convert, form, is_cache, pack, unpack
 from fusewright.precision.hooks import UserHook, user_hooks
@@ -41,7 +42,7 @@ from fusewright.precision.replicas import (
     verdict_around,
 )
 from fusewright.precision.watching import Watch, check_weights, note_rehearsal, structure, switches
-from fusewright.precision.writers import admit_optimisers
+from fusewright.precision.writers import admit_optimisers, own_writes
 
 T = TypeVar("T")
 
@@ -66,7 +67,7 @@ class Guard:
 
     def _forget(self) -> None:
         self._watch: Watch | None = None
-        self._cache: weakref.ref[Any] | None = None  # the last that it returned
+        self._traces = Traces(self.module)
         self._structure: list[Any] = []
         self._verdicts: dict[Any, Verdict] = {}
         self._around: Any = _NO_CALL  # the verdict of the call around its last one
@@ -108,7 +109,8 @@ class Guard:
             running.recheck(around, module)
             return self.forward(*args, **kwargs)
         if self.is_recomputed():
-            return _within(self._around, self.forward, *args, **kwargs)
+            with own_writes(module):
+                return _within(self._around, self.forward, *args, **kwargs)
         self._around = _NO_CALL
         return self._outermost(Batch(args, kwargs))
 
@@ -118,7 +120,7 @@ class Guard:
 
     def _outermost(self, call: Batch) -> Any:
         verdict = self._verdict(call)
-        watch = None if self.frozen is not None or _is_recorded() else self._watch
+        watch = None if self.frozen is not None else self._watch
         if verdict.scales_cache:
             _check_caches(call)
         args = convert(call.args, verdict.boundary.args, "An argument")
@@ -128,17 +130,16 @@ class Guard:
             result = _within(verdict, self.forward, *args, **kwargs)
         finally:
             running.recheck = recheck
-            if watch:
+            if watch and _is_recorded():
+                _apart(watch.note_own_writes)
+            elif watch:
                 watch.note_own_writes()
 
         leaves = tree_leaves(result)
         if len(leaves) != len(verdict.boundary.result):  # a setting, such as `config.output_hidden_states`, has changed
             verdict = self._verdict(call, again=True)
-        for leaf in leaves:
-            if is_cache(leaf):
-                self._cache = weakref.ref(leaf)
-                if verdict.scales_cache:
-                    setattr(leaf, _CACHE_MARK, True)
+        for cache in filter(is_cache, leaves) if verdict.scales_cache else ():
+            setattr(cache, _CACHE_MARK, True)
         return convert(result, verdict.boundary.result, f"A result of {type(self.module).__name__}", -1)
 
     def _recheck(self, call: Batch, verdict: Verdict, entered: nn.Module) -> None:
@@ -155,20 +156,22 @@ class Guard:
         verdict.reached |= found.reached
 
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.frozen is None:
+            keep_marks()
         if running.inside:
             return self.forward(*args, **kwargs)
         tensors: list[Tensor] = []
         packed = pack((args, kwargs), tensors)
-        refusal, *boundary = _judge_once(self, packed, *tensors)
+        refusal, statistics, *boundary = _judge_once(self, packed, *tensors)
         if refusal:
             raise ValueError(refusal)
         args, kwargs = convert(args, boundary[0], ""), convert(kwargs, boundary[1], "")
-        return convert(_within(UNCHECKED, self.forward, *args, **kwargs), boundary[2], "", -1)
+        result = _within(UNCHECKED, self.forward, *args, **kwargs)
+        copy_statistics(self.module, statistics)
+        return convert(result, boundary[2], "", -1)
 
     def _verdict(self, call: Batch, again: bool = False) -> Verdict:
-        cache = self._cache and self._cache()
-        continues = cache is not None and any(entry is cache for entry in call.kwargs.values())
-        if not (again or _is_recorded()) and (watch := self._valid_watch(continues)):
+        if not (again or _is_recorded()) and (watch := self._valid_watch()):
             verdict = self._verdicts.get((self.module.training, watch.switches, form(call)))
             if verdict is not None and not verdict.depends_on_values:
                 return verdict
@@ -186,7 +189,7 @@ class Guard:
         key = self.module.training, switches(module), form(call)
         if again or key not in self._verdicts or self._verdicts[key].depends_on_values:
             verdict = self._adopted(follow(module, call, self.method), module)
-            note_rehearsal(module, verdict.written)
+            note_rehearsal(module)
             if (earlier := self._verdicts.get(key)) and earlier.boundary == verdict.boundary:
                 verdict.reached |= earlier.reached
             verdict.reached |= {part for _, part, record in records(self.module) if not record.is_unreached}
@@ -211,13 +214,11 @@ class Guard:
                     table[key] = Unscaled(table[key], is_before=table is forward_pre_hooks_of(part))
         return verdict
 
-    def _valid_watch(self, continues: bool = False) -> Watch | None:
-        """A call that `continues` the last one's cache is one step of many, so it looks at the weights' marks alone."""
+    def _valid_watch(self) -> Watch | None:
         watch = self._watch
         if watch is None or self.frozen is not None:
             return watch
-        is_valid = watch.has_same_modules() and ((continues and watch.keeps_marks()) or watch.has_same_weights())
-        return watch if is_valid else None
+        return watch if watch.has_same_modules() and watch.has_same_weights() else None
 
     def _zeros(self) -> set[str]:
         return {name for verdict in self._verdicts.values() for name in verdict.zeros}
@@ -346,13 +347,24 @@ def _within(verdict: Any, function: Callable[..., T], /, *args: Any, **kwargs: A
 @constant_under_dynamo
 def _judge_once(guard: Guard, packed: Any, *tensors: Tensor) -> tuple[Any, ...]:
     """Dynamo calls this as it traces, and keeps the result as a constant."""
+    trace = dynamo_trace() if guard.frozen is None else None
+    zeros: frozenset[str] = frozenset()
     try:
         verdict = _apart(lambda: guard._judge(Batch(*unpack(packed, iter(tensors))), True))
+        if verdict.hooked:
+            raise ValueError(
+                "A hook inside a rescaled model would see scaled values in compiled code. Remove it first."
+            )
+        zeros = frozenset(verdict.zeros)
+        if trace:
+            check_trace(trace, guard.module, zeros, verdict.written)
     except ValueError as error:
-        return str(error), (), (), ()
-    if verdict.hooked:
-        return "A hook inside a rescaled model would see scaled values in compiled code. Remove it first.", (), (), ()
-    return "", *verdict.boundary
+        return str(error), (), (), (), ()
+    finally:
+        if trace:
+            guard._traces.tie_to_weights(trace, zeros)
+    is_kept = guard.frozen is None and not torch.compiler.is_exporting()
+    return "", trained_statistics(guard.module, verdict.written) if is_kept else (), *verdict.boundary
 
 
 def _is_recorded() -> bool:

@@ -36,7 +36,8 @@ class Weights:
     """A parameter or buffer, with one variable for each set of rows that is read on its own."""
 
     def __init__(self, stored: Stored, traced: Tensor, narrow: bool, graph: Graph, measure: Measure) -> None:
-        self.stored, self._strides, self._narrow = stored, traced.stride(), narrow
+        self.stored, self._narrow = stored, narrow
+        self._strides, self._offset = traced.stride(), traced.storage_offset()
         self._graph, self._measure = graph, measure
         self._site = Site(*stored.name.rpartition(".")[::2])
         self._parts: dict[tuple[int, bytes], Value] = {}
@@ -108,7 +109,7 @@ class Weights:
         spans = {}
         for axis, (size, stride) in enumerate(zip(self.stored.tensor.shape, self._strides, strict=True)):
             if size > 1:
-                dim, start = dims.pop(stride, None), int(view.storage_offset()) // stride % size
+                dim, start = dims.pop(stride, None), int(view.storage_offset() - self._offset) // stride % size
                 stop = start + (1 if dim is None else view.shape[dim])
                 if stop > size:
                     return None

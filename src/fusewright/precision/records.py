@@ -24,7 +24,6 @@ class Record:
     changes: list[Change] = field(default_factory=list)
     before: dict[str, Checksum] = field(default_factory=dict)
     after: dict[str, Seal] = field(default_factory=dict)
-    states: set[str] = field(default_factory=set)  # buffers that the model itself writes, so no seal can hold
     eps: dict[str, float] = field(default_factory=dict)  # as the plan left them
     untied: dict[str, Tensor] = field(default_factory=dict)  # the tensors that other modules went on holding
     hooks: frozenset[int] = frozenset()  # the keys of those that it and its submodules had when it was rescaled
@@ -42,7 +41,7 @@ class Record:
         """The module's scaled tensors, or those that a tracer's or a transform's stand for."""
         own = buffers_of(module) | parameters_of(module)
         for name, seal in self.after.items():
-            tensor = None if name in self.states else own.get(name)
+            tensor = own.get(name)
             if isinstance(tensor, FakeTensor):
                 tensor = real_tensor_of(tensor)
             if tensor is not None and is_concrete(tensor := torch.func.debug_unwrap(tensor)):
@@ -51,7 +50,7 @@ class Record:
     @property
     def is_as_planned(self) -> bool:
         """Whether its tensors still have the values that the plan gave them."""
-        return not self.states and all(seal.current == seal.planned for seal in self.after.values())
+        return all(seal.current == seal.planned for seal in self.after.values())
 
     def note_folding(self, module: nn.Module) -> None:
         """When weight norm is removed, the weight is left with its magnitude's factor."""

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.core.internals import non_persistent_buffers_of, tree_map_only
+from fusewright.core.internals import is_alias_of, non_persistent_buffers_of, tree_map_only
+from fusewright.precision.alignment import view_slice
 from fusewright.precision.changes import owner, scale_tensor
 from fusewright.precision.checksums import Checksum
 from fusewright.precision.following import follow
@@ -35,11 +36,13 @@ def mark_state(module: nn.Module, state: dict[str, Tensor], prefix: str, metadat
     for name, seal, tensor in (record_of(module) or Record()).sealed(module):
         if not seal.holds(tensor):
             raise unknown_scale(prefix + name)
+        if (entry := state.get(prefix + name)) is not None and entry is not tensor and is_alias_of(entry, tensor):
+            view_slice(tensor)
+            state[prefix + name] = tensor.detach()
     for key in [key for key in state if key.endswith(KEY) and key.startswith(prefix)]:
         del state[key]
     if not _is_all_in_weights(module):
-        is_trained = not all(record.is_as_planned for *_, record in records(module))
-        mark = torch.tensor([_digest(module), is_trained], device="cpu")
+        mark = torch.tensor([_digest(module), *_vouchers(module)], device="cpu")
         state[prefix + KEY] = mark.as_subclass(_MarkOfPart) if prefix else mark
 
 
@@ -48,7 +51,7 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     mark = state.pop(prefix + KEY, None)
     if mark is _ADMITTED:
         return
-    digest, is_trained = (_digest(module), False) if mark is None else mark.tolist()
+    digest, *vouchers = [_digest(module)] if mark is None else mark.tolist()
     if round(digest) != _digest(module):
         raise ValueError("This state_dict is of a model with another plan. Apply that plan to the original checkpoint.")
     admitted = []
@@ -69,17 +72,29 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
                 wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
                 state[key] = tensor = scale_tensor(wide, record.of("tensor", name)).to(tensor.dtype)
                 known = seal.planned if seal.planned.matches(tensor) else None
-            elif not known and not is_trained:
+            elif not known and _voucher(qualified(path, name), (known := Checksum.of(tensor)).sums[0]) not in vouchers:
                 raise _foreign(key)
             admitted.append((seal, known or Checksum.of(tensor)))
     for seal, checksum in admitted:
         seal.expect(checksum)
 
 
+def _vouchers(module: nn.Module) -> Iterator[int]:
+    """By which a model with the same plan knows trained weights, and their casts, from edited ones."""
+    for path, part, record in records(module):
+        for name, seal, tensor in record.sealed(part):
+            checksum = seal.current if seal.current.shape == tensor.shape else Checksum.of(tensor)
+            yield from (_voucher(qualified(path, name), sums) for sums in checksum.sums)
+
+
+def _voucher(name: str, sums: bytes) -> int:
+    return zlib.crc32(sums, zlib.crc32(name.encode()))
+
+
 def _foreign(key: str) -> ValueError:
     return ValueError(
-        f"{key} is neither the original's nor the rescaled model's, so its scale is unknown. Load the checkpoint into "
-        "a model that is not rescaled, and rescale that. The model is unchanged."
+        f"{key} is neither the original's nor what a rescaled model saved, so its scale is unknown. Edit, average "
+        "and load checkpoints in a model that is not rescaled, and rescale that. The model is unchanged."
     )
 
 

@@ -7,21 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.precision.changes import owner
-from fusewright.precision.replicas import Stored, extent
+from fusewright.precision.replicas import Stored
 
-_ALIGNMENT = 64  # bytes. Matrix products sum in an order that depends on their operands' addresses modulo this.
 _TABLES = ("_parameters", "_buffers")
-
-
-def aligned_copy(tensor: Tensor) -> Tensor:
-    """A copy with which products give the same bits."""
-    tensor = tensor.detach()
-    if not tensor.data_ptr() % _ALIGNMENT or extent(tensor) != tensor.numel():
-        return tensor.clone()
-    block = tensor.new_empty(tensor.numel() + _ALIGNMENT).untyped_storage()
-    start = (tensor.data_ptr() - block.data_ptr()) % _ALIGNMENT
-    memory = block[start : start + tensor.nbytes]  # safetensors wants a tensor to cover its storage
-    return tensor.new_empty(0).set_(memory, 0, tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def tied_outside(model: nn.Module, stored: Sequence[Stored]) -> set[Tensor]:

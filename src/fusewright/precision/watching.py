@@ -1,22 +1,31 @@
 """Noticing, at the start of each call, that a rescaled module is no longer what was checked."""
 
 import re
+import weakref
 from collections.abc import Iterable
-from itertools import chain
-from operator import is_
+from itertools import chain, starmap
+from operator import call, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fusewright.core.internals import buffers_of, children_of, is_copied_on_write, parameters_of
+from fusewright.core.internals import buffers_of, children_of, is_copied_on_write, parameters_of, read_address
 from fusewright.precision.changes import owner
 from fusewright.precision.forms import form
 from fusewright.precision.hooks import all_hooks
+from fusewright.precision.marks import mark_of
 from fusewright.precision.records import Record, record_of, records
 from fusewright.precision.replicas import is_concrete, qualified
-from fusewright.precision.writers import admit_optimisers
+from fusewright.precision.writers import (
+    Sealed,
+    admit_broadcast,
+    admit_optimisers,
+    renew_changed,
+    sealed_buffers,
+    sealed_tensors,
+)
 
 _SWITCHES = (bool, str, list)
 
@@ -38,6 +47,7 @@ def switches(module: nn.Module) -> Any:
 
 def check_weights(module: nn.Module) -> None:
     """Raises a `ValueError` if something that was scaled has been written or replaced."""
+    admit_broadcast(module)
     for path, part, record in records(module):
         changed = [name for name, eps in record.eps.items() if getattr(part, name, None) != eps]
         # A parametrisation's record leaves with it, and its factor stays in the weight.
@@ -52,11 +62,7 @@ def check_weights(module: nn.Module) -> None:
             raise unknown_scale(qualified(path, changed[0]))
 
 
-def note_rehearsal(module: nn.Module, written: Iterable[str]) -> None:
-    """`written` names the buffers that the call changed. The model's own writes keep their scale."""
-    for part, name in (owner(module, each) for each in written):
-        if (record := record_of(part)) and name in record.after:
-            record.states.add(name)
+def note_rehearsal(module: nn.Module) -> None:
     for _, part, record in records(module):
         for name, seal, tensor in record.sealed(part):
             if name in parameters_of(part):
@@ -82,14 +88,10 @@ class Watch:
         self.is_concrete = all(map(is_concrete, module.parameters()))
         self._modules = _Tables([*map(children_of, module.modules()), *_added_to(module)])
         self._hooks = RemovableHandle.next_id  # it counts every hook that is registered
-        self._eps = [(vars(part), *each) for _, part, record in records(module) for each in record.eps.items()]
-
-        sealed = [(part, record, *each) for _, part, record in records(module) for each in record.sealed(part)]
-        self._seals = {tensor: seal for *_, seal, tensor in sealed}
-        self._buffers = [
-            (buffers_of(part), record, name) for part, record, name, *_ in sealed if name in buffers_of(part)
-        ]
-        self._marked = [*filter(is_copied_on_write, self._seals)]
+        self._eps_places = [(vars(part), name) for _, part, record in records(module) for name in record.eps]
+        self._eps = [*starmap(dict.get, self._eps_places)]
+        self._seals = _Seals(sealed_tensors(module.modules()))
+        self._statistics = [part for _, part, record in records(module) if record.after.keys() & buffers_of(part)]
 
         places = [owner(module, name) for name in zeros]
         found = (getattr(part, name, None) for part, name in places)
@@ -99,37 +101,27 @@ class Watch:
 
         scaled = [(part, record) for _, part, record in records(module) if record.before]
         tables = [parameters_of(part) for part, _ in (*scaled, *places)]
-        tables += [buffers_of(part) for part, record in scaled if not record.after.keys().isdisjoint(buffers_of(part))]
-        self._weights = _Tables(tables)
+        self._weights = _Tables([*tables, *map(buffers_of, self._statistics)])
         self._is_on_gpu = any(tensor.is_cuda for tensor in module.parameters())
 
     def has_same_modules(self) -> bool:
         return self._hooks == RemovableHandle.next_id and self._modules.are_the_same()
 
-    def keeps_marks(self) -> bool:
-        """The quick part of `has_same_weights`."""
-        return self._weights.are_the_same() and all(map(is_copied_on_write, self._marked))
-
-    def note_own_writes(self) -> None:
-        """After a call. A rehearsal doesn't foresee them all, as when one batch norm is switched to training."""
-        for buffers, record, name in self._buffers if self._can_read() else ():
-            tensor = buffers.get(name)
-            if name not in record.states and not (tensor is not None and record.after[name].holds(tensor)):
-                record.states.add(name)
-
-    def has_same_weights(self) -> bool:
-        if not self._weights.are_the_same() or any(table.get(name) != eps for table, name, eps in self._eps):
+    def has_same_weights(self, may_mark: bool = True) -> bool:
+        if not self._weights.are_the_same() or [*starmap(dict.get, self._eps_places)] != self._eps:
             return False
         if not self._can_read():
             return True
         try:
             are_zero = not self._zeros or torch.equal(self._read_zeros(), self._zero_values)
-            if not (are_zero and all(seal.holds(tensor) for tensor, seal in self._seals.items())):
-                return False
+            return are_zero and self._seals.hold(may_mark)
         except RuntimeError:  # moved to another device, or read under a transform of torch.func
             return False
-        self._marked = [*filter(is_copied_on_write, self._seals)]
-        return True
+
+    def note_own_writes(self) -> None:
+        """After a call. A rehearsal doesn't foresee them all, as when one batch norm is switched to training."""
+        if self._statistics and self._can_read():
+            renew_changed(sealed_buffers(self._statistics))
 
     def _can_read(self) -> bool:
         return not (self._is_on_gpu and torch.cuda.is_current_stream_capturing())
@@ -138,6 +130,32 @@ class Watch:
         with torch.no_grad():
             entries = list(map(Tensor.flatten, self._zeros))
             return torch.cat([each.cpu() for each in entries] if self._is_spread else entries)
+
+
+class _Seals:
+    """Every step of `generate` asks about them all, so the loops over those that have marks run in C."""
+
+    def __init__(self, sealed: Sealed) -> None:
+        self._all = sealed
+        self._sort()
+
+    def hold(self, may_mark: bool) -> bool:
+        have_marks = all(map(call, self._marks)) and all(map(is_copied_on_write, self._marked))
+        doubtful = self._unmarked if have_marks and self._places() == self._checked else self._all
+        if not all(seal.holds(tensor, may_mark) for seal, tensor in doubtful):
+            return False
+        if doubtful is self._all or any(seal.is_untouched(tensor) for seal, tensor in doubtful):
+            self._sort()
+        return True
+
+    def _sort(self) -> None:
+        marks = {tensor: mark for seal, tensor in self._all if seal.is_untouched(tensor) and (mark := mark_of(tensor))}
+        self._unmarked = [(seal, tensor) for seal, tensor in self._all if tensor not in marks]
+        self._marked, self._marks = [*marks], [*map(weakref.ref, marks.values())]
+        self._checked = self._places()
+
+    def _places(self) -> list[Any]:
+        return [*map(read_address, self._marked), *map(Tensor.stride, self._marked)]
 
 
 class _Tables:

@@ -1,18 +1,20 @@
-"""The two outside writers whose changes to a scaled weight keep its scale.
+"""The writers whose changes to a scaled tensor keep its scale.
 
 An optimiser steps along gradients that are at the weight's scale. An adapter that was rescaled with the model has that
-scale too, so it may be merged in. Only seals that held before such a write are renewed after it.
+scale too, so it may be merged in. So do the statistics that the model's own calls gather. Only seals that held before
+such a write are renewed after it.
 """
 
+import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fusewright.core.internals import hide_from_dynamo
+from fusewright.core.internals import buffers_of, hide_from_dynamo
 from fusewright.precision.records import Record, record_of
 from fusewright.precision.seals import Seal
 
@@ -24,6 +26,36 @@ _owners: weakref.WeakKeyDictionary[nn.Module, None] = weakref.WeakKeyDictionary(
 _stepping: weakref.WeakKeyDictionary[Optimizer, Sealed] = weakref.WeakKeyDictionary()
 
 
+def sealed_tensors(modules: Iterable[nn.Module]) -> Sealed:
+    return [(seal, tensor) for *_, seal, tensor in _sealed(modules)]
+
+
+def sealed_buffers(modules: Iterable[nn.Module]) -> Sealed:
+    return [(seal, tensor) for module, name, seal, tensor in _sealed(modules) if name in buffers_of(module)]
+
+
+def renew_changed(sealed: Sealed) -> None:
+    for seal, tensor in sealed:
+        if not seal.holds(tensor):
+            seal.renew(tensor)
+
+
+@contextlib.contextmanager
+def own_writes(module: nn.Module) -> Iterator[None]:
+    """Around a call that has not been checked."""
+    held = [(seal, tensor) for seal, tensor in sealed_buffers(module.modules()) if seal.holds(tensor)]
+    try:
+        yield
+    finally:
+        renew_changed(held)
+
+
+def admit_broadcast(module: nn.Module) -> None:
+    """In training, DDP gives every rank the first one's statistics, and that rank has checked them."""
+    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
+        renew_changed([(seal, x) for seal, x in sealed_buffers(module.modules()) if seal.current != seal.planned])
+
+
 def admit_optimisers(owner: nn.Module) -> None:
     """To the scaled weights that this module holds itself."""
     _hook_optimisers()
@@ -32,11 +64,14 @@ def admit_optimisers(owner: nn.Module) -> None:
 
 def merge(adapter: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for one of an adapter's `MERGING` methods. Pickles name it."""
-    sealed, parts = _sealed(adapter.modules()), {name for name, _ in adapter.named_modules(remove_duplicate=False)}
+    sealed, parts = (
+        sealed_tensors(adapter.modules()),
+        {name for name, _ in adapter.named_modules(remove_duplicate=False)},
+    )
     is_as_rescaled = parts <= (record_of(adapter) or Record()).parts and all(seal.holds(x) for seal, x in sealed)
     result = getattr(type(adapter), method)(adapter, *args, **kwargs)
     if is_as_rescaled:
-        _renew(_sealed(adapter.modules()))
+        _renew(sealed_tensors(adapter.modules()))
     return result
 
 
@@ -52,7 +87,9 @@ def _before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
         return None
     trained = {id(each) for group in optimiser.param_groups for each in group["params"] if each.requires_grad}
     owners = [owner for each in _owners.keyrefs() if (owner := each()) is not None]  # other threads may add to it
-    sealed = _stepping[optimiser] = [(seal, x) for seal, x in _sealed(owners) if id(x) in trained and seal.holds(x)]
+    sealed = _stepping[optimiser] = [
+        (seal, x) for seal, x in sealed_tensors(owners) if id(x) in trained and seal.holds(x)
+    ]
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not sealed or not callable(closure):
         return None
@@ -77,6 +114,6 @@ def _renew(sealed: Sealed) -> None:
         seal.renew(weight)
 
 
-def _sealed(modules: Iterable[nn.Module]) -> Sealed:
+def _sealed(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Seal, Tensor]]:
     found = ((module, record_of(module)) for module in modules)
-    return [(seal, tensor) for module, record in found if record for _, seal, tensor in record.sealed(module)]
+    return ((module, *each) for module, record in found if record for each in record.sealed(module))

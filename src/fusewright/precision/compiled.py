@@ -1,0 +1,132 @@
+"""The check on weights under `torch.compile`, whose graphs run none of a guard's Python.
+
+Dynamo asks its own guards before it runs a compiled frame, so the check is one of those. When it fails the frame is
+traced again, and that is refused as any first call is.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from fusewright.core.internals import (
+    FakeTensor,
+    buffers_of,
+    constant_under_dynamo,
+    dynamo_trace,
+    guard_trace,
+    is_changed_in,
+    parameters_of,
+    traced_input,
+    traced_tensors,
+    version_of,
+    wrap_compiled_graph,
+)
+from fusewright.precision.changes import owner
+from fusewright.precision.following import fits_any
+from fusewright.precision.marks import reader_of
+from fusewright.precision.records import records
+from fusewright.precision.replicas import RECORD, qualified
+from fusewright.precision.watching import Watch, check_weights
+
+
+class Traces:
+    """Of one guarded module. Dynamo's cache holds this weakly, or it would keep the model alive."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module = module
+        self._watches: dict[frozenset[str], Watch] = {}
+
+    def tie_to_weights(self, trace: Any, zeros: frozenset[str]) -> None:
+        """The trace, which may be of a refusal, holds for as long as the weights are as fit as they are now."""
+        # Where autograd records, `keep_marks` can't, and two threads must not take off one mark.
+        may_mark, alive = not torch.is_grad_enabled(), weakref.ref(self)
+        were_fit = self._are_fit(zeros, may_mark)
+        guard_trace(
+            trace,
+            lambda: (traces := alive()) is not None and traces._are_fit(zeros, may_mark) == were_fit,
+            "the weights that `rescale` scaled are unchanged",
+        )
+
+    def _are_fit(self, zeros: frozenset[str], may_mark: bool) -> bool:
+        if (watch := self._watches.get(zeros)) and watch.has_same_weights(may_mark):
+            return True
+        self._watches.pop(zeros, None)
+        try:
+            check_weights(self._module)
+            if not all(fits_any(getattr(*owner(self._module, name))) for name in zeros):
+                return False
+        except (ValueError, AttributeError):
+            return False
+        self._watches[zeros] = Watch(self._module, zeros)
+        return True
+
+
+def check_trace(trace: Any, module: nn.Module, zeros: Iterable[str], written: Iterable[str]) -> None:
+    """The model has yet to see what the frame has done to it so far, as `functional_call` does.
+
+    Where the graph may break, this error makes Dynamo run that part in Python, and the call is checked after it.
+    """
+    scaled = [qualified(path, name) for path, _, record in records(module) for name in (*record.after, *record.eps)]
+    rewritten = {id(traced_input(node)) for node in _written(trace.graph)}
+    for full_name in sorted({*scaled, *zeros} - {*written}):
+        part, name = owner(module, full_name)
+        holders = [part, *(table for table in (parameters_of(part), buffers_of(part), vars(part)) if name in table)]
+        if id(getattr(part, name)) in rewritten or any(is_changed_in(trace, holder, name) for holder in holders):
+            raise ValueError(
+                f"This graph changes {full_name} and then calls the rescaled model, so that call can't be checked. "
+                "Make the change outside the compiled function."
+            )
+
+
+def trained_statistics(module: nn.Module, written: list[str]) -> tuple[str, ...]:
+    """The scaled buffers that a call may change. Its rehearsal has `written` those that its own values moved."""
+    scaled = ((path, part, record.after.keys() & buffers_of(part)) for path, part, record in records(module))
+    found = ((qualified(path, name), part) for path, part, names in scaled for name in sorted(names))
+    return tuple(name for name, part in found if part.training or name in written)
+
+
+def copy_statistics(module: nn.Module, names: tuple[str, ...]) -> None:
+    """Traced after the call."""
+    for part, name in (owner(module, each) for each in names):
+        vars(part)[RECORD].after[name].written = getattr(part, name).detach().clone()
+
+
+@constant_under_dynamo
+def keep_marks() -> None:
+    """Inductor's kernels take the writable address of all that they read, so they are given readers of the weights."""
+    if trace := dynamo_trace():
+        wrap_compiled_graph(trace, _with_readers)
+
+
+def _with_readers(module: torch.fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    graph, fakes = module.graph, traced_tensors(module.graph)
+    memory = {node: _memory(fake) for node, fake in fakes.items()}
+    inputs = graph.find_nodes(op="placeholder")
+    weights = {memory[node] for node in inputs if isinstance(fakes.get(node), nn.Parameter)} - {None}
+    if any(fake.requires_grad and node not in inputs and memory[node] not in weights for node, fake in fakes.items()):
+        return compiled  # a reader would get no gradient
+    weights -= {memory.get(node) for node in (*graph.output_node().all_input_nodes, *_written(graph))}
+    only_read = [at for at, node in enumerate(inputs) if memory.get(node) in weights]
+
+    def run(*args: Tensor) -> Any:
+        given = list(args)
+        for at in only_read:
+            given[at] = reader_of(given[at])
+        return compiled(*given)
+
+    return run
+
+
+def _written(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """The inputs that it writes, through `.data` too, or gives other memory."""
+    fakes = traced_tensors(graph)
+    written = {_memory(fake) for fake in fakes.values() if not fake.is_inference() and version_of(fake)} - {None}
+    moved = [node.all_input_nodes[0] for node in graph.find_nodes(op="call_function", target=Tensor.set_)]
+    return [node for node, fake in fakes.items() if node.op == "placeholder" and _memory(fake) in written] + moved
+
+
+def _memory(fake: Tensor) -> UntypedStorage | None:
+    return fake.untyped_storage() if type(fake) is FakeTensor and fake.layout is torch.strided else None

@@ -1,0 +1,161 @@
+"""Code from `torch.compile` refuses a written weight as an eager call does, and reads none that is unwritten."""
+
+import copy
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import fusewright as fw
+from tests.precision.models import Function, assert_same, enlarge, lora, mlp, token_ids
+from tests.precision.writing import WRITES, refused, rescaled, step
+
+
+@pytest.fixture
+def compiled():
+    """`torch.compile`, with a backend that takes the writable address of every input, as Inductor's kernels do."""
+
+    def backend(graph, examples):
+        compile.graphs += 1
+        return lambda *args: ([each.data_ptr() for each in args if torch.is_tensor(each)], graph(*args))[1]
+
+    def compile(function, **options):
+        return torch.compile(function, backend=backend, **options)
+
+    compile.graphs = 0
+    torch.compiler.reset()
+    yield compile
+    torch.compiler.reset()  # after an error, Dynamo would go on skipping the guards' code
+
+
+CHANGES = {name: lambda model, write=write: write(model[2].weight) for name, write in WRITES.items()} | {
+    "replaced": lambda model: setattr(model[2], "weight", nn.Parameter(2 * model[2].weight)),
+    "eps": lambda model: setattr(model[3], "eps", 1e-5),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_change_after_tracing(compiled, mode, change):
+    model, x = rescaled()
+    call = mode()(compiled(model))
+    call(x), call(x)
+    change(model)
+    with refused():
+        call(x)
+
+
+@torch.no_grad()
+def test_a_write_that_is_taken_back_in_a_model_whose_graph_breaks(compiled):
+    original, x = mlp().insert(3, Function(lambda x: (torch._dynamo.graph_break(), x)[1])), torch.randn(4, 8)
+    fw.rescale(model := copy.deepcopy(original), x)
+    call, entry = compiled(model), model[2].weight[3, 9].item()
+    for _ in range(2):
+        assert_same(call(x), original(x))
+        WRITES["data"](model[2].weight)
+        with refused():
+            call(x)
+        model[2].weight.data[3, 9] = entry
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+@pytest.mark.parametrize("part", ["all", "layers"])
+def test_unwritten_weights_are_not_read(compiled, reads, part, is_frozen):
+    model, x = rescaled()
+    expected = model.requires_grad_(not is_frozen)(x)
+    for layer in model if part == "layers" else ():
+        layer.forward = compiled(layer.forward)
+    with torch.set_grad_enabled(is_frozen and part == "layers"):
+        call = compiled(model, fullgraph=True) if part == "all" else model
+        call(x), call(x), reads.reset_mock()
+        assert_same(call(x), expected)
+        assert_same(model(x), expected)
+    assert not reads.called
+
+
+def test_training_and_loading_compile_nothing_again(compiled):
+    model, x = rescaled()
+    twin, state, call = copy.deepcopy(model), copy.deepcopy(model.state_dict()), compiled(model, fullgraph=True)
+    for _ in range(3):
+        step(call, x, torch.optim.SGD(model.parameters(), 0.1))
+        step(twin, x, torch.optim.SGD(twin.parameters(), 0.1))
+        with torch.no_grad():
+            assert_same(call(x), twin(x))
+    for each in (model, twin):
+        each.load_state_dict(copy.deepcopy(state), assign=True)
+    assert_same(call(x), twin(x))
+    assert compiled.graphs == 2
+
+
+def test_a_graph_that_also_records_a_call_gives_its_gradient(compiled):
+    def loss(model, x):
+        with torch.no_grad():
+            target = model(x + 1)
+        with torch.enable_grad():
+            return (model(x) * target).sum()
+
+    model, x = rescaled()
+    with torch.no_grad():
+        losses = [function(model, x) for function in (compiled(loss, fullgraph=True), loss)]
+    assert_same(*(torch.autograd.grad(each, model[2].weight)[0] for each in losses))
+
+
+INSIDE = {
+    "in place": lambda model: model[2].weight.mul_(2),
+    "data": lambda model: model[2].weight.data[3].mul_(2),
+    "new memory": lambda model: setattr(model[2].weight, "data", 2 * model[2].weight),
+    "eps": CHANGES["eps"],
+}
+
+
+@pytest.mark.parametrize("change", INSIDE.values(), ids=INSIDE)
+@torch.no_grad()
+def test_a_change_inside_the_graph(compiled, change):
+    model, x = rescaled()
+    with refused():
+        compiled(lambda x: (change(model), model(x)))(x)
+    torch.compiler.reset()
+    model, x = rescaled()
+    compiled(lambda x: (model(x), change(model)), fullgraph=True)(x)
+    with refused():
+        model(x)
+
+
+@torch.no_grad()
+def test_a_view_of_a_weight_that_a_graph_returns_is_watched(compiled):
+    model, x = rescaled()
+    _, row = compiled(lambda x: (model(x), model[2].weight[3]), fullgraph=True)(x)
+    model(x), row.data.mul_(2)
+    with refused():
+        model(x)
+
+
+def test_a_functional_call_inside_the_graph(compiled):
+    model, x = rescaled()
+    weights = {name: weight.detach().clone() for name, weight in model.named_parameters()}
+    call = compiled(lambda weights: torch.func.functional_call(model, weights, x))
+    assert_same(call(weights), model(x))
+    with refused():
+        call(weights | {"2.weight": 2 * weights["2.weight"]})
+
+
+@torch.no_grad()
+def test_an_adapter_that_had_to_be_zero(compiled, llama):
+    adapted, ids = enlarge(lora(llama[0], ["o_proj"]), {"lora_B": 0}), token_ids()
+    call = compiled(adapted, fullgraph=True)
+    call(input_ids=ids)
+    next(each for name, each in adapted.named_parameters() if "lora_B" in name).data[4, 1] = 1
+    with pytest.raises(RuntimeError, match="adapter"):
+        call(input_ids=ids)
+
+
+@torch.no_grad()
+def test_dynamos_cache_does_not_keep_the_weights(compiled):
+    model, x = rescaled()
+    compiled(model)(x)
+    memory = weakref.ref(model[2].weight.untyped_storage())
+    del model
+    gc.collect()
+    assert memory() is None
