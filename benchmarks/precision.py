@@ -167,7 +167,7 @@ def _check_cost(name):
 def weight_check_cost():
     yield "flan-t5-small's weights", "a call without a cache", "the check adds", "share"
     loaded, batch = _rescaled(SMALL)
-    for label, model in (("in memory of their own", copy.deepcopy(loaded)), ("unaligned, as loaded", loaded)):
+    for label, model in (("as loaded", loaded), ("in shared memory", copy.deepcopy(loaded).share_memory())):
         set_guards = _guard_switch(model)
 
         def seconds(is_guarded, model=model, set_guards=set_guards):
