@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusewright as fw
@@ -83,6 +83,28 @@ def test_fx_is_refused_at_a_root_that_holds_a_scaled_weight():
             torch.fx.symbolic_trace(root)
     plan.undo(model)
     assert_same(torch.fx.symbolic_trace(model)(x), original(x))
+
+
+def test_a_transform_of_weights_that_are_read_in_parts(llama):
+    def gradient(model, ids):
+        weights = {name: weight.detach() for name, weight in model.named_parameters()}
+        found = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, ids).logits.sum())(weights)
+        return found["model.layers.0.self_attn.q_proj.weight"]
+
+    ids = token_ids()
+    assert_same(*(gradient(each, ids) for each in llama))
+
+
+def test_sharded_weights_are_refused():
+    model, *_ = with_original(mlp(), x := torch.randn(4, 8))
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        require("torch.distributed.fsdp").fully_shard(model[2])
+        for call in (lambda: model(x), model.state_dict):
+            with pytest.raises(ValueError, match="sharded"):
+                call()
+    finally:
+        distributed.destroy_process_group()
 
 
 def counted(model, x):

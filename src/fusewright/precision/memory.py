@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fusewright.precision.graph import Exponent, Graph, Indices, Site, Value, Variable
 from fusewright.precision.ranges import MASK, Range
-from fusewright.precision.replicas import Stored
+from fusewright.precision.replicas import Stored, is_concrete
 
 Measure = Callable[[Tensor], Range]
 
@@ -37,6 +37,7 @@ class Weights:
 
     def __init__(self, stored: Stored, traced: Tensor, narrow: bool, graph: Graph, measure: Measure) -> None:
         self.stored, self._narrow = stored, narrow
+        self._entries = stored.tensor if is_concrete(stored.tensor) else traced
         self._strides, self._offset = traced.stride(), traced.storage_offset()
         self._graph, self._measure = graph, measure
         self._site = Site(*stored.name.rpartition(".")[::2])
@@ -45,12 +46,12 @@ class Weights:
 
     @cached_property
     def value(self) -> Value:
-        tensor = self.stored.tensor
+        tensor = self._entries
         found = self._measure(tensor)
         has_overflowed = tensor.dtype == torch.float16 and tensor.isposinf().any()
         if has_overflowed or is_spoilt_statistic(self.stored.name, tensor):
             found = found._replace(high=np.inf)
-        is_parameter = isinstance(tensor, nn.Parameter)
+        is_parameter = isinstance(self.stored.tensor, nn.Parameter)
         narrow = self._narrow or found.high == np.inf  # a wider dtype does not bring it back
         return self._graph.add(Value(self._site, "parameter" if is_parameter else "buffer", found, narrow))
 
@@ -93,7 +94,7 @@ class Weights:
             self._graph.equate([part.exponent for part in (self.whole(), *parts)], self._site)
 
     def _part(self, axis: int, indices: Indices) -> Value:
-        tensor, key = self.stored.tensor, (axis, indices.tobytes())
+        tensor, key = self._entries, (axis, indices.tobytes())
         if len(indices) in (0, tensor.shape[axis]) or self.stored.entangled:
             return self.whole()
         if key not in self._parts:

@@ -28,6 +28,11 @@ class Seal:
         return self._current
 
     def holds(self, tensor: Tensor, may_mark: bool = True) -> bool:
+        if hasattr(tensor, "placements"):  # a DTensor
+            raise ValueError(
+                "A rescaled model whose weights are sharded can't check them. Write it with `save_pretrained`, and "
+                "shard the model that loads from that."
+            )
         if self.is_untouched(tensor):
             return True
         if not self.current.matches(tensor):
