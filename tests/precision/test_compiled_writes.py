@@ -89,6 +89,19 @@ def test_training_and_loading_compile_nothing_again(compiled):
     assert compiled.graphs == 2
 
 
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_a_second_plan_and_its_undoing(compiled, is_compiled):
+    original, x, hidden = mlp(), torch.randn(4, 8), torch.randn(4, 16)
+    fw.rescale(model := copy.deepcopy(original), x)
+    call = compiled(model[2], fullgraph=True) if is_compiled else model[2]
+    assert_same(call(hidden), original[2](hidden))
+    plan = fw.rescale(model, x, headroom=256)
+    assert "2.bias" in [change.name for change in plan]
+    assert_same(call(hidden), original[2](hidden))
+    plan.undo(model)
+    assert_same(call(hidden), original[2](hidden))
+
+
 def test_a_graph_that_also_records_a_call_gives_its_gradient(compiled):
     def loss(model, x):
         with torch.no_grad():

@@ -105,6 +105,7 @@ def _note_eps(model: nn.Module) -> None:
 def _scale_tensors(
     model: nn.Module, stored: Sequence[Stored], changes: Sequence[Change], scale: Scale
 ) -> dict[str, Tensor]:
+    Record.latest_plan = object()
     names = by_tensor(changes)
     changed = [item for item in stored if item.name in names]
     tied = tied_outside(model, changed)

@@ -27,41 +27,47 @@ from fusewright.core.internals import (
 from fusewright.precision.changes import owner
 from fusewright.precision.following import fits_any
 from fusewright.precision.marks import reader_of
-from fusewright.precision.records import records
+from fusewright.precision.records import recorded_changes, records
 from fusewright.precision.replicas import RECORD, qualified
 from fusewright.precision.watching import Watch, check_weights
 
 
-class Traces:
-    """Of one guarded module. Dynamo's cache holds this weakly, or it would keep the model alive."""
+class Premises:
+    """What a trace takes for granted of a module's weights."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self._module = module
-        self._watches: dict[frozenset[str], Watch] = {}
+    def __init__(self, module: nn.Module, zeros: Iterable[str]) -> None:
+        self._module, self._changes, self._zeros = module, recorded_changes(module), [*zeros]
+        self._watch: Watch | None = None
 
-    def tie_to_weights(self, trace: Any, zeros: frozenset[str]) -> None:
-        """The trace, which may be of a refusal, holds for as long as the weights are as fit as they are now."""
-        # Where autograd records, `keep_marks` can't, and two threads must not take off one mark.
-        may_mark, alive = not torch.is_grad_enabled(), weakref.ref(self)
-        were_fit = self._are_fit(zeros, may_mark)
-        guard_trace(
-            trace,
-            lambda: (traces := alive()) is not None and traces._are_fit(zeros, may_mark) == were_fit,
-            "the weights that `rescale` scaled are unchanged",
-        )
-
-    def _are_fit(self, zeros: frozenset[str], may_mark: bool) -> bool:
-        if (watch := self._watches.get(zeros)) and watch.has_same_weights(may_mark):
+    def hold(self, may_mark: bool) -> bool:
+        if (watch := self._watch) and watch.has_same_weights(may_mark):
             return True
-        self._watches.pop(zeros, None)
+        self._watch = None
         try:
             check_weights(self._module)
-            if not all(fits_any(getattr(*owner(self._module, name))) for name in zeros):
-                return False
+            are_zero = all(fits_any(getattr(*owner(self._module, name))) for name in self._zeros)
         except (ValueError, AttributeError):
             return False
-        self._watches[zeros] = Watch(self._module, zeros)
+        if not are_zero or self._changes != recorded_changes(self._module):
+            return False
+        self._watch = Watch(self._module, self._zeros)
         return True
+
+
+def tie_to_weights(trace: Any, premises: Premises, keeper: set[Premises]) -> None:
+    """The trace, which may be of a refusal, lasts while they hold or fail as they do now.
+
+    Dynamo's cache must not keep the model alive. So the model's own `keeper` holds them, until the trace is dropped.
+    """
+    may_mark = not torch.is_grad_enabled()  # or `keep_marks` can't, and two threads must not take off one mark
+    held, alive, kept = premises.hold(may_mark), weakref.ref(premises), weakref.ref(keeper)
+
+    def check() -> bool:
+        return (found := alive()) is not None and found.hold(may_mark) == held
+
+    keeper.add(premises)
+    weakref.finalize(check, lambda: (kept() or set()).discard(alive()))
+    guard_trace(trace, check, "the weights that `rescale` scaled are unchanged")
 
 
 def check_trace(trace: Any, module: nn.Module, zeros: Iterable[str], written: Iterable[str]) -> None:

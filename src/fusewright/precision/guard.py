@@ -25,7 +25,14 @@ from fusewright.core.internals import (
     is_symbolic_tracing,
     tree_leaves,
 )
-from fusewright.precision.compiled import Traces, check_trace, copy_statistics, keep_marks, trained_statistics
+from fusewright.precision.compiled import (
+    Premises,
+    check_trace,
+    copy_statistics,
+    keep_marks,
+    tie_to_weights,
+    trained_statistics,
+)
 from fusewright.precision.following import Verdict, follow
 from fusewright.precision.forms import convert, form, is_cache, pack, unpack
 from fusewright.precision.hooks import UserHook, user_hooks
@@ -50,6 +57,7 @@ _NO_CALL = "no call"
 _MOST_VERDICTS = 256
 _CACHE_MARK = "_filled_by_rescaled_model"
 _NO_FX = "`torch.fx` can't check a call of a rescaled model. Trace the original, and rescale that."
+_NO_HOOKS = "A hook inside a rescaled model would see scaled values in compiled code. Remove it first."
 _checking = threading.Lock()  # a rehearsal sets process-wide flags of torch's, and takes them back
 
 
@@ -67,7 +75,7 @@ class Guard:
 
     def _forget(self) -> None:
         self._watch: Watch | None = None
-        self._traces = Traces(self.module)
+        self._premises: set[Premises] = set()  # of the frames that Dynamo has compiled
         self._structure: list[Any] = []
         self._verdicts: dict[Any, Verdict] = {}
         self._around: Any = _NO_CALL  # the verdict of the call around its last one
@@ -348,21 +356,19 @@ def _within(verdict: Any, function: Callable[..., T], /, *args: Any, **kwargs: A
 def _judge_once(guard: Guard, packed: Any, *tensors: Tensor) -> tuple[Any, ...]:
     """Dynamo calls this as it traces, and keeps the result as a constant."""
     trace = dynamo_trace() if guard.frozen is None else None
-    zeros: frozenset[str] = frozenset()
+    zeros = [*guard._zeros()]  # a refusal may be for one of these
     try:
         verdict = _apart(lambda: guard._judge(Batch(*unpack(packed, iter(tensors))), True))
         if verdict.hooked:
-            raise ValueError(
-                "A hook inside a rescaled model would see scaled values in compiled code. Remove it first."
-            )
-        zeros = frozenset(verdict.zeros)
+            raise ValueError(_NO_HOOKS)
+        zeros = verdict.zeros
         if trace:
             check_trace(trace, guard.module, zeros, verdict.written)
     except ValueError as error:
         return str(error), (), (), (), ()
     finally:
         if trace:
-            guard._traces.tie_to_weights(trace, zeros)
+            tie_to_weights(trace, Premises(guard.module, zeros), guard._premises)
     is_kept = guard.frozen is None and not torch.compiler.is_exporting()
     return "", trained_statistics(guard.module, verdict.written) if is_kept else (), *verdict.boundary
 

@@ -5,7 +5,7 @@ A record lives on the module that it describes, so it stays true when the model 
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +20,8 @@ from fusewright.precision.seals import Seal
 @dataclass
 class Record:
     """Pickles name this class. Names are those of the module's own attributes."""
+
+    latest_plan: ClassVar[object] = None  # a new object whenever one is made or undone, in any model
 
     changes: list[Change] = field(default_factory=list)
     before: dict[str, Checksum] = field(default_factory=dict)

@@ -84,7 +84,7 @@ class Watch:
     """
 
     def __init__(self, module: nn.Module, zeros: Iterable[str]) -> None:
-        self.switches = switches(module)
+        self.switches, self._plans = switches(module), Record.latest_plan
         self.is_concrete = all(map(is_concrete, module.parameters()))
         self._modules = _Tables([*map(children_of, module.modules()), *_added_to(module)])
         self._hooks = RemovableHandle.next_id  # it counts every hook that is registered
@@ -108,7 +108,9 @@ class Watch:
         return self._hooks == RemovableHandle.next_id and self._modules.are_the_same()
 
     def has_same_weights(self, may_mark: bool = True) -> bool:
-        if not self._weights.are_the_same() or [*starmap(dict.get, self._eps_places)] != self._eps:
+        if self._plans is not Record.latest_plan or not self._weights.are_the_same():
+            return False
+        if [*starmap(dict.get, self._eps_places)] != self._eps:
             return False
         if not self._can_read():
             return True
