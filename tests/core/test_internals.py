@@ -5,6 +5,7 @@ import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -219,6 +220,31 @@ def test_a_trace_can_be_read_guarded_and_wrapped():
     assert not seen
     checks.append(False), function(x)
     assert seen
+
+
+def test_a_compiled_function_knows_what_it_was_made_from():
+    for function in (lambda: 0, nn.Identity().forward):
+        assert internals.uncompiled(torch.compile(function, backend="eager")) is function
+        assert internals.uncompiled(function) is function
+
+
+def test_ddp_says_when_it_has_overwritten_buffers():
+    distributed, norm, seen = torch.distributed, nn.BatchNorm1d(2), []
+
+    def ask_as_a_later_rank(*_):
+        with mock.patch.object(ddp, "process_group", mock.Mock(rank=lambda: 1)):
+            seen.append(internals.ddp_has_overwritten_buffers())
+        assert not internals.ddp_has_overwritten_buffers()
+
+    norm.register_forward_hook(ask_as_a_later_rank)
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        ddp = nn.parallel.DistributedDataParallel(norm)
+        with torch.no_grad():  # it sends them once more after training, and no further
+            ddp(torch.ones(3, 2)), ddp(torch.ones(3, 2)), norm(torch.ones(3, 2))
+    finally:
+        distributed.destroy_process_group()
+    assert seen == [True, False, False]
 
 
 def test_a_fake_tensor_knows_its_real_one():

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import fusewright as fw
-from tests.precision.models import Function, assert_same, enlarge, lora, mlp, token_ids
+from tests.precision.models import Function, Residual, assert_same, enlarge, linear, lora, mlp, settle, token_ids
 from tests.precision.writing import WRITES, refused, rescaled, step
 
 
@@ -28,6 +28,11 @@ def compiled():
     torch.compiler.reset()
     yield compile
     torch.compiler.reset()  # after an error, Dynamo would go on skipping the guards' code
+
+
+def breaking(x):
+    torch._dynamo.graph_break()
+    return x
 
 
 CHANGES = {name: lambda model, write=write: write(model[2].weight) for name, write in WRITES.items()} | {
@@ -49,7 +54,7 @@ def test_a_change_after_tracing(compiled, mode, change):
 
 @torch.no_grad()
 def test_a_write_that_is_taken_back_in_a_model_whose_graph_breaks(compiled):
-    original, x = mlp().insert(3, Function(lambda x: (torch._dynamo.graph_break(), x)[1])), torch.randn(4, 8)
+    original, x = mlp().insert(3, Function(breaking)), torch.randn(4, 8)
     fw.rescale(model := copy.deepcopy(original), x)
     call, entry = compiled(model), model[2].weight[3, 9].item()
     for _ in range(2):
@@ -102,6 +107,57 @@ def test_a_second_plan_and_its_undoing(compiled, is_compiled):
     assert_same(call(hidden), original[2](hidden))
 
 
+@torch.inference_mode()
+def test_a_model_recovers_from_every_refusal(compiled):
+    with torch.inference_mode(False):
+        fw.rescale(model := copy.deepcopy(original := mlp()), x := torch.randn(4, 8))
+    call = compiled(model)
+    for _ in range(3):
+        assert_same(call(x), original(x))
+        WRITES["data"](model[2].weight)
+        with refused():
+            call(x)
+        model.load_state_dict(original.state_dict())
+
+
+def test_statistics_that_train_after_a_graph_break(compiled):
+    x = torch.randn(32, 8)
+    original = settle(nn.Sequential(linear(8, 8, 1e6), Function(breaking), nn.BatchNorm1d(8)), x)
+    fw.rescale(model := copy.deepcopy(original), x)
+    for each, call in ((model, compiled(model)), (original, original)):
+        call(x), each.train(), call(x + 1), call(x + 2), each.eval()
+    assert_same(model(x), original(x))
+
+
+@torch.no_grad()
+def test_like_layers_share_a_graph(compiled):
+    blocks = [Residual(nn.LayerNorm(8), linear(8, 8, 1e6)) for _ in range(4)]
+    original, x = nn.Sequential(linear(8, 8, 1e6), *blocks, nn.LayerNorm(8)), torch.randn(4, 8)
+    fw.rescale(model := copy.deepcopy(original), x)
+    for block in model[1:-1]:
+        block.forward = compiled(block.forward, fullgraph=True)
+    assert_same(model(x), original(x))
+    assert compiled.graphs == 1
+
+
+@pytest.mark.parametrize("path", ["", "2"])
+def test_a_forward_that_was_compiled_before_rescaling(compiled, path):
+    model, x = copy.deepcopy(original := mlp()), torch.randn(4, 8)
+    model.get_submodule(path).forward = compiled(model.get_submodule(path).forward)
+    assert fw.audit(model, x).overflows == ["2"]
+    fw.rescale(model, x)
+    assert_same(model(x), original(x))
+    assert model.half()(x.half()).isfinite().all()
+
+
+def test_a_forward_that_closes_over_the_model_is_refused():
+    forward = (model := mlp()).forward
+    model.forward = lambda x: forward(x)
+    for function in (fw.audit, fw.rescale):
+        with pytest.raises(ValueError, match="closes over"):
+            function(model, torch.randn(4, 8))
+
+
 def test_a_graph_that_also_records_a_call_gives_its_gradient(compiled):
     def loss(model, x):
         with torch.no_grad():
@@ -119,6 +175,10 @@ INSIDE = {
     "in place": lambda model: model[2].weight.mul_(2),
     "data": lambda model: model[2].weight.data[3].mul_(2),
     "new memory": lambda model: setattr(model[2].weight, "data", 2 * model[2].weight),
+    "foreach": lambda model: torch._foreach_lerp_([model[2].weight], [2 * model[2].weight], 0.1),
+    "aten": lambda model: torch.ops.aten._foreach_add_.Scalar([model[2].weight.data], 1),
+    "out": lambda model: torch.add(model[2].bias, 1, out=model[2].bias),
+    "item": lambda model: model[2].weight.data.__setitem__(3, 1),
     "eps": CHANGES["eps"],
 }
 

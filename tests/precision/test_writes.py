@@ -156,8 +156,20 @@ def test_an_unaligned_weight_keeps_its_bits_and_its_mark(reads, tmp_path):
         assert not reads.called
         require("safetensors.torch").save_model(each, tmp_path / "model.safetensors")
     assert_same(model(x), original(x))
+    assert_same(reloaded(model)(x), reloaded(original)(x))
     assert read_address(model[2].weight) % 64 == read_address(original[2].weight) % 64 != 0
-    require("safetensors.torch").save_model(plan.undo(model), tmp_path / "model.safetensors")
+    for change in (nn.Module.share_memory, plan.undo):
+        require("safetensors.torch").save_model(change(model), tmp_path / "model.safetensors")
+
+
+def test_a_write_through_an_array_of_an_unaligned_weight():
+    fw.rescale(model := unaligned(mlp()), x := torch.randn(4, 8))
+    model(x)
+    array = model[2].weight.detach().numpy()
+    model.state_dict(), model(x), model(x)
+    array[3, 9] = 1
+    with refused():
+        model(x)
 
 
 @pytest.mark.parametrize("between", [lambda model: model, nn.Module.share_memory, fw.compile])
@@ -333,6 +345,10 @@ def test_statistics_are_written_by_their_model_alone(write):
     assert_same(model.eval()(x), original.eval()(x))
 
 
+def checkpointed(model, x):
+    return checkpoint(model, x, use_reentrant=False)
+
+
 def counted(model, x):
     with FlopCounterMode(display=False):
         return model(x)
@@ -341,7 +357,8 @@ def counted(model, x):
 TRAINING_CALLS = {
     "eager": lambda model, x: model(x),
     "compiled": lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
-    "checkpointed": lambda model, x: checkpoint(model, x, use_reentrant=False),
+    "checkpointed": checkpointed,
+    "both": lambda *args: torch.compile(checkpointed, backend="aot_eager", fullgraph=True)(*args),
     "counted": counted,
 }
 
@@ -363,15 +380,15 @@ def test_statistics_are_still_checked_after_training(call):
         model.eval()(x)
 
 
-def test_later_ranks_take_the_first_ones_statistics():
+def test_a_later_rank_takes_statistics_only_from_a_broadcast():
     x = torch.randn(32, 8)
     fw.rescale(model := settle(nn.Sequential(linear(8, 8, 1e6), nn.BatchNorm1d(8)), x), x)
     first = copy.deepcopy(model)
     model.train()(x + 1), first.train()(x + 2)
     model[1].running_mean.copy_(first[1].running_mean)
-    with mock.patch.multiple(torch.distributed, is_initialized=lambda: True, get_rank=lambda: 0), refused():
+    with refused():
         model(x)
-    with mock.patch.multiple(torch.distributed, is_initialized=lambda: True, get_rank=lambda: 1):
+    with mock.patch("fusewright.precision.writers.ddp_has_overwritten_buffers", return_value=True):
         assert_same(model(x), first(x))
 
 
@@ -414,12 +431,12 @@ def test_a_state_dict_that_is_changed_before_it_is_loaded():
     assert_same(model(x), original(x))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_a_trained_checkpoint_loads_only_as_it_was_saved(dtype):
     model, x = rescaled()
     fresh, first = copy.deepcopy(model), copy.deepcopy(model.state_dict())
     step(model, x, torch.optim.AdamW(model.parameters(), 0.1))
-    state = {name: x.to(dtype, copy=True) if x.is_floating_point() else x for name, x in model.state_dict().items()}
+    state = {name: x.to(dtype, copy=True) for name, x in model.state_dict().items()}
     average = {name: (first[name] + tensor) / 2 for name, tensor in state.items()}
     for edited in (average, state | {"2.weight": average["2.weight"]}, state | {"2.bias": state["0.bias"]}):
         with pytest.raises(ValueError, match="scale is unknown"):

@@ -145,6 +145,25 @@ def wrap_compiled_graph(trace: Any, wrap: Callable[[torch.fx.GraphModule, Callab
         trace.call_user_compiler = lambda graph, inputs: wrap(graph, backend(graph, inputs))
 
 
+def match_forwards_by_type(trace: Any, kind: type) -> None:
+    """Dynamo knows a module's own `forward` by its identity, though it has traced into one of this type."""
+
+    def build(builder: Any, guard: Any) -> None:
+        (builder.TYPE_MATCH if type(builder.get(guard)) is kind else builder.CLOSURE_MATCH)(guard)
+
+    for guard in trace.guards:
+        if guard.create_fn is torch._dynamo.guards.GuardBuilder.CLOSURE_MATCH and guard.name.endswith(".forward"):
+            guard.create_fn = build
+
+
+def uncompiled(function: Any) -> Any:
+    """What `torch.compile` or `torch.compiler.disable` was given, if it returned this function."""
+    if not dynamo_is_imported() or (inner := torch._dynamo.eval_frame.innermost_fn(function)) is function:
+        return function
+    is_shim = getattr(inner, "__globals__", None) is vars(torch._dynamo.external_utils)  # around torch's own code
+    return inner.__wrapped__ if is_shim else inner  # type: ignore[attr-defined]
+
+
 def is_changed_in(trace: Any, holder: Any, name: str) -> bool:
     """Whether the trace has changed a dict, or that attribute of another object. The real one has yet to change."""
     effects = trace.side_effects
@@ -252,6 +271,12 @@ replicate_as_plain_module: Callable[[nn.Module], nn.Module] = nn.Module._replica
 _read_attribute = nn.Module.__getattr__
 is_symbolic_tracing: Callable[[], bool] = torch.fx._symbolic_trace.is_fx_symbolic_tracing
 NAME_GETTER = "_get_name"  # the one method of its root that torch.fx calls on the instance, and not on the class
+
+
+def ddp_has_overwritten_buffers() -> bool:
+    """Whether a call of DDP is running, which began by copying the first rank's buffers to this one."""
+    ddp: Any = nn.parallel.DistributedDataParallel._active_ddp_module
+    return bool(ddp is not None and ddp.will_sync_module_buffers() and ddp.process_group.rank())
 
 
 def parametrization_cache() -> dict[tuple[int, str], Any] | None:

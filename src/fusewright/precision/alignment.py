@@ -12,7 +12,7 @@ from fusewright.core.internals import read_address
 from fusewright.precision.replicas import extent
 
 _ALIGNMENT = 64  # bytes
-_BLOCK = "_sliced_from"
+_BLOCK, _IS_OURS = "_sliced_from", "_is_a_block"  # attributes of a slice and of a block, which no pickle holds
 
 
 def aligned_copy(tensor: Tensor) -> Tensor:
@@ -20,22 +20,36 @@ def aligned_copy(tensor: Tensor) -> Tensor:
     if not read_address(tensor) % _ALIGNMENT or extent(tensor) != tensor.numel():
         return tensor.clone()
     block = tensor.new_empty(tensor.numel() + _ALIGNMENT // tensor.itemsize).untyped_storage()
+    vars(block)[_IS_OURS] = True
     start = (read_address(tensor) - block.data_ptr()) % _ALIGNMENT
     return tensor.new_empty(0).set_(_slice(block, start, tensor.nbytes), 0, tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def view_block(tensor: Tensor) -> None:
     """Of a tensor that has no other views, which would go on writing through the slice."""
-    if (block := vars(tensor.untyped_storage()).get(_BLOCK)) is not None:
+    storage = tensor.untyped_storage()
+    if (block := vars(storage).get(_BLOCK)) is not None:
         start = read_address(tensor) - block.data_ptr()
         if 0 <= start <= _ALIGNMENT and not start % tensor.itemsize:  # `share_memory_` moves a storage
             _view(tensor, block, start // tensor.itemsize)
+    elif _is_in_block(tensor) and not storage.is_shared() and _IS_OURS not in vars(storage):
+        with torch.inference_mode(tensor.is_inference()):  # it was unpickled, which has aligned the other weights
+            tensor.data = tensor.detach().clone()
 
 
-def view_slice(tensor: Tensor) -> None:
-    block = tensor.untyped_storage()
-    if block.nbytes() == tensor.nbytes + _ALIGNMENT and extent(tensor) == tensor.numel() and not block.is_shared():
-        _view(tensor, _slice(block, int(tensor.storage_offset()) * tensor.itemsize, tensor.nbytes), 0)
+def whole_view(tensor: Tensor) -> Tensor:
+    """A view that covers its storage, if the tensor lies in a block."""
+    view, block = tensor.detach(), tensor.untyped_storage()
+    if _is_in_block(tensor):
+        part = _slice(block, int(tensor.storage_offset()) * tensor.itemsize, tensor.nbytes)
+        # A slice would not follow a block that moves, so the tensor leaves the block too. Shared memory stays put.
+        for each in (view,) if block.is_shared() else (view, tensor):
+            _view(each, part, 0)
+    return view
+
+
+def _is_in_block(tensor: Tensor) -> bool:
+    return tensor.untyped_storage().nbytes() == tensor.nbytes + _ALIGNMENT and extent(tensor) == tensor.numel()
 
 
 def _slice(block: UntypedStorage, start: int, size: int) -> UntypedStorage:

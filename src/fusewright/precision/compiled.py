@@ -18,6 +18,7 @@ from fusewright.core.internals import (
     dynamo_trace,
     guard_trace,
     is_changed_in,
+    match_forwards_by_type,
     parameters_of,
     traced_input,
     traced_tensors,
@@ -28,8 +29,9 @@ from fusewright.precision.changes import owner
 from fusewright.precision.following import fits_any
 from fusewright.precision.marks import reader_of
 from fusewright.precision.records import recorded_changes, records
-from fusewright.precision.replicas import RECORD, qualified
+from fusewright.precision.replicas import qualified
 from fusewright.precision.watching import Watch, check_weights
+from fusewright.precision.writers import own_writes, statistics_among
 
 
 class Premises:
@@ -59,7 +61,7 @@ def tie_to_weights(trace: Any, premises: Premises, keeper: set[Premises]) -> Non
 
     Dynamo's cache must not keep the model alive. So the model's own `keeper` holds them, until the trace is dropped.
     """
-    may_mark = not torch.is_grad_enabled()  # or `keep_marks` can't, and two threads must not take off one mark
+    may_mark = not torch.is_grad_enabled()  # or the graph takes them off, and two threads must not take off one mark
     held, alive, kept = premises.hold(may_mark), weakref.ref(premises), weakref.ref(keeper)
 
     def check() -> bool:
@@ -87,28 +89,29 @@ def check_trace(trace: Any, module: nn.Module, zeros: Iterable[str], written: It
             )
 
 
-def trained_statistics(module: nn.Module, written: list[str]) -> tuple[str, ...]:
-    """The scaled buffers that a call may change. Its rehearsal has `written` those that its own values moved."""
-    scaled = ((path, part, record.after.keys() & buffers_of(part)) for path, part, record in records(module))
-    found = ((qualified(path, name), part) for path, part, names in scaled for name in sorted(names))
-    return tuple(name for name, part in found if part.training or name in written)
-
-
-def copy_statistics(module: nn.Module, names: tuple[str, ...]) -> None:
-    """Traced after the call."""
-    for part, name in (owner(module, each) for each in names):
-        vars(part)[RECORD].after[name].written = getattr(part, name).detach().clone()
-
-
 @constant_under_dynamo
-def keep_marks() -> None:
-    """Inductor's kernels take the writable address of all that they read, so they are given readers of the weights."""
+def adapt_trace(guard_type: type) -> None:
+    """Of any frame that has a guard in it, the outermost or not."""
+
+    def finish(graph: torch.fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        match_forwards_by_type(trace, guard_type)  # or like layers would each be compiled
+        return _with_readers(graph.graph, _with_statistics(graph.graph, compiled))
+
     if trace := dynamo_trace():
-        wrap_compiled_graph(trace, _with_readers)
+        wrap_compiled_graph(trace, finish)
 
 
-def _with_readers(module: torch.fx.GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    graph, fakes = module.graph, traced_tensors(module.graph)
+def _with_statistics(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any) -> Any:
+        with own_writes(statistics_among(args)):
+            return compiled(*args)
+
+    return run if statistics_among(map(traced_input, graph.find_nodes(op="placeholder"))) else compiled
+
+
+def _with_readers(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """Inductor's kernels take the writable address of all that they read, which would take the weights' marks off."""
+    fakes = traced_tensors(graph)
     memory = {node: _memory(fake) for node, fake in fakes.items()}
     inputs = graph.find_nodes(op="placeholder")
     weights = {memory[node] for node in inputs if isinstance(fakes.get(node), nn.Parameter)} - {None}
@@ -129,9 +132,13 @@ def _with_readers(module: torch.fx.GraphModule, compiled: Callable[..., Any]) ->
 def _written(graph: torch.fx.Graph) -> list[torch.fx.Node]:
     """The inputs that it writes, through `.data` too, or gives other memory."""
     fakes = traced_tensors(graph)
-    written = {_memory(fake) for fake in fakes.values() if not fake.is_inference() and version_of(fake)} - {None}
-    moved = [node.all_input_nodes[0] for node in graph.find_nodes(op="call_function", target=Tensor.set_)]
-    return [node for node, fake in fakes.items() if node.op == "placeholder" and _memory(fake) in written] + moved
+    targets = [node for node, fake in fakes.items() if not fake.is_inference() and version_of(fake)]
+    for node in graph.nodes:  # a fake tensor's version misses the `_foreach` operators
+        name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
+        if name.endswith("_") and not name.endswith("__"):
+            torch.fx.map_arg(node.args[:1], targets.append)
+    written = {_memory(fakes[node]) for node in targets if node in fakes} - {None}
+    return [node for node, fake in fakes.items() if node.op == "placeholder" and _memory(fake) in written]
 
 
 def _memory(fake: Tensor) -> UntypedStorage | None:

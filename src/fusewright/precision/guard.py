@@ -20,19 +20,13 @@ from fusewright.core.internals import (
     dispatch_mode_count,
     dynamo_trace,
     forward_pre_hooks_of,
+    hide_from_dynamo,
     is_in_backward,
     is_jit_tracing,
     is_symbolic_tracing,
     tree_leaves,
 )
-from fusewright.precision.compiled import (
-    Premises,
-    check_trace,
-    copy_statistics,
-    keep_marks,
-    tie_to_weights,
-    trained_statistics,
-)
+from fusewright.precision.compiled import Premises, adapt_trace, check_trace, tie_to_weights
 from fusewright.precision.following import Verdict, follow
 from fusewright.precision.forms import convert, form, is_cache, pack, unpack
 from fusewright.precision.hooks import UserHook, user_hooks
@@ -49,7 +43,7 @@ from fusewright.precision.replicas import (
     verdict_around,
 )
 from fusewright.precision.watching import Watch, check_weights, note_rehearsal, structure, switches
-from fusewright.precision.writers import admit_optimisers, own_writes
+from fusewright.precision.writers import admit_optimisers, own_writes, sealed_buffers
 
 T = TypeVar("T")
 
@@ -117,7 +111,7 @@ class Guard:
             running.recheck(around, module)
             return self.forward(*args, **kwargs)
         if self.is_recomputed():
-            with own_writes(module):
+            with own_writes(sealed_buffers(module.modules())):
                 return _within(self._around, self.forward, *args, **kwargs)
         self._around = _NO_CALL
         return self._outermost(Batch(args, kwargs))
@@ -165,19 +159,18 @@ class Guard:
 
     def _traced(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.frozen is None:
-            keep_marks()
+            adapt_trace(Guard)
         if running.inside:
             return self.forward(*args, **kwargs)
         tensors: list[Tensor] = []
         packed = pack((args, kwargs), tensors)
-        refusal, statistics, *boundary = _judge_once(self, packed, *tensors)
+        refusal, *boundary = _judge_once(self, packed, *tensors)
         if refusal:
             raise ValueError(refusal)
         args, kwargs = convert(args, boundary[0], ""), convert(kwargs, boundary[1], "")
-        result = _within(UNCHECKED, self.forward, *args, **kwargs)
-        copy_statistics(self.module, statistics)
-        return convert(result, boundary[2], "", -1)
+        return convert(_within(UNCHECKED, self.forward, *args, **kwargs), boundary[2], "", -1)
 
+    @hide_from_dynamo
     def _verdict(self, call: Batch, again: bool = False) -> Verdict:
         if not (again or _is_recorded()) and (watch := self._valid_watch()):
             verdict = self._verdicts.get((self.module.training, watch.switches, form(call)))
@@ -197,7 +190,7 @@ class Guard:
         key = self.module.training, switches(module), form(call)
         if again or key not in self._verdicts or self._verdicts[key].depends_on_values:
             verdict = self._adopted(follow(module, call, self.method), module)
-            note_rehearsal(module)
+            note_rehearsal(module, verdict.written)
             if (earlier := self._verdicts.get(key)) and earlier.boundary == verdict.boundary:
                 verdict.reached |= earlier.reached
             verdict.reached |= {part for _, part, record in records(self.module) if not record.is_unreached}
@@ -365,12 +358,11 @@ def _judge_once(guard: Guard, packed: Any, *tensors: Tensor) -> tuple[Any, ...]:
         if trace:
             check_trace(trace, guard.module, zeros, verdict.written)
     except ValueError as error:
-        return str(error), (), (), (), ()
+        return str(error), (), (), ()
     finally:
         if trace:
             tie_to_weights(trace, Premises(guard.module, zeros), guard._premises)
-    is_kept = guard.frozen is None and not torch.compiler.is_exporting()
-    return "", trained_statistics(guard.module, verdict.written) if is_kept else (), *verdict.boundary
+    return "", *verdict.boundary
 
 
 def _is_recorded() -> bool:

@@ -42,13 +42,13 @@ def mark_of(tensor: Tensor) -> Mark | None:
 def put_mark(tensor: Tensor) -> None:
     """Where the memory can hold one. Shared memory can't."""
     with _marking, contextlib.suppress(RuntimeError), dispatch_modes_disabled():
-        # A mark would not show a write through a slice of the storage, or through an array of NumPy's, which fixes
-        # the storage's size.
         if not has_other_views(tensor):
             view_block(tensor)
-        elif not (covers_storage(tensor) and tensor.untyped_storage().resizable()):
-            return
+        # A mark would not show a write through a slice of the storage, or through an array of NumPy's, which fixes
+        # the storage's size.
         storage = tensor.untyped_storage()
+        if has_other_views(tensor) and not (covers_storage(tensor) and storage.resizable()):
+            return
         if not is_copied_on_write(tensor):
             lazy_clone(tensor.detach())
         vars(storage).setdefault(MARK, Mark())

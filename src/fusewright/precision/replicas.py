@@ -24,6 +24,8 @@ from fusewright.core.internals import (
     non_persistent_buffers_of,
     parameters_of,
     read_address,
+    uncompiled,
+    without_torch_compile,
 )
 
 UNCHECKED = "unchecked"
@@ -147,6 +149,9 @@ def replicate(model: nn.Module, convert: Callable[[Stored], Tensor]) -> nn.Modul
                 memo[id(alias)] = nn.Parameter(data, False) if isinstance(alias, nn.Parameter) else data
         try:
             replica = copy.deepcopy(model, memo)
+            for part in replica.modules():
+                if without_torch_compile(part) is part:  # torch's wrapper has made itself a new `forward`
+                    _uncompile(part, memo)
         except Exception as error:
             error.add_note("fusewright runs a copy of the model, so `copy.deepcopy(model)` must work.")
             raise
@@ -154,6 +159,18 @@ def replicate(model: nn.Module, convert: Callable[[Stored], Tensor]) -> nn.Modul
     if any(id(item) in originals for item in (*replica.modules(), *replica.parameters(), *replica.buffers())):
         raise ValueError("A deep copy of the model shares modules or weights with it, so it can't be run apart.")
     return replica
+
+
+def _uncompile(module: nn.Module, memo: dict[int, Any]) -> None:
+    """A deep copy of a compiled method is still bound to the original."""
+    places: list[tuple[Any, str]] = [(module, name) for name, item in vars(module).items() if callable(item)]
+    forward: Any = getattr(vars(module).get(RECORD), "guard", None) or vars(module).get("forward")
+    while hasattr(forward, "inner"):  # a guard, or another of our wrappers
+        places.append((forward, "inner"))
+        forward = forward.inner
+    for holder, name in places:
+        if isinstance(item := getattr(holder, name), FunctionType) and uncompiled(item) is not item:
+            setattr(holder, name, copy.deepcopy(uncompiled(item), memo))
 
 
 def release(replica: nn.Module) -> None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.core.internals import is_alias_of, non_persistent_buffers_of, tree_map_only
-from fusewright.precision.alignment import view_slice
+from fusewright.precision.alignment import whole_view
 from fusewright.precision.changes import owner, scale_tensor
 from fusewright.precision.checksums import Checksum
 from fusewright.precision.following import follow
@@ -37,12 +37,12 @@ def mark_state(module: nn.Module, state: dict[str, Tensor], prefix: str, metadat
         if not seal.holds(tensor):
             raise unknown_scale(prefix + name)
         if (entry := state.get(prefix + name)) is not None and entry is not tensor and is_alias_of(entry, tensor):
-            view_slice(tensor)
-            state[prefix + name] = tensor.detach()
+            state[prefix + name] = whole_view(tensor)
     for key in [key for key in state if key.endswith(KEY) and key.startswith(prefix)]:
         del state[key]
     if not _is_all_in_weights(module):
-        mark = torch.tensor([_digest(module), *_vouchers(module)], device="cpu")
+        # A byte to an entry comes whole through a cast of the state_dict to any type.
+        mark = torch.tensor([[*each] for each in (_digest(module), *_vouchers(module))], device="cpu")
         state[prefix + KEY] = mark.as_subclass(_MarkOfPart) if prefix else mark
 
 
@@ -51,8 +51,8 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     mark = state.pop(prefix + KEY, None)
     if mark is _ADMITTED:
         return
-    digest, *vouchers = [_digest(module)] if mark is None else mark.tolist()
-    if round(digest) != _digest(module):
+    digest, *vouchers = [_digest(module)] if mark is None else map(bytes, mark.double().round().byte().tolist())
+    if digest != _digest(module):
         raise ValueError("This state_dict is of a model with another plan. Apply that plan to the original checkpoint.")
     admitted = []
     for path, part, record in records(module):
@@ -79,7 +79,7 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
         seal.expect(checksum)
 
 
-def _vouchers(module: nn.Module) -> Iterator[int]:
+def _vouchers(module: nn.Module) -> Iterator[bytes]:
     """By which a model with the same plan knows trained weights, and their casts, from edited ones."""
     for path, part, record in records(module):
         for name, seal, tensor in record.sealed(part):
@@ -87,8 +87,8 @@ def _vouchers(module: nn.Module) -> Iterator[int]:
             yield from (_voucher(qualified(path, name), sums) for sums in checksum.sums)
 
 
-def _voucher(name: str, sums: bytes) -> int:
-    return zlib.crc32(sums, zlib.crc32(name.encode()))
+def _voucher(name: str, sums: bytes) -> bytes:
+    return zlib.crc32(sums, zlib.crc32(name.encode())).to_bytes(4)
 
 
 def _foreign(key: str) -> ValueError:
@@ -252,7 +252,7 @@ def _is_all_in_weights(module: nn.Module) -> bool:
     )
 
 
-def _digest(module: nn.Module) -> int:
-    """Of the changes. It is small enough to come whole through an average of checkpoints in float32."""
+def _digest(module: nn.Module) -> bytes:
+    """Of the changes."""
     changes = sorted(repr((name, astuple(change))) for name, change in recorded_changes(module))
-    return zlib.crc32("".join(changes).encode()) % 2**16
+    return zlib.crc32("".join(changes).encode()).to_bytes(4)

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from fusewright.core.internals import hide_from_dynamo
 from fusewright.precision.checksums import Checksum
 from fusewright.precision.marks import layout, mark_of, put_mark
 
@@ -13,20 +14,15 @@ class Seal:
     """Pickles name this class."""
 
     def __init__(self, planned: Checksum, current: Checksum | None = None) -> None:
-        self.planned, self._current = planned, current or planned  # they differ after training
-        self.written: Tensor | None = None  # a copy of what compiled code, which can take no checksum, has left
+        self.planned, self.current = planned, current or planned  # they differ after training
+        self.is_state = False  # a rehearsal has seen the model write it
         self._checked: Any = None  # the mark and the layout under which the tensor last matched
         self._unmarked: Any = None
 
     def __reduce__(self) -> Any:
         return Seal, (self.planned, self.current)
 
-    @property
-    def current(self) -> Checksum:
-        if self.written is not None:
-            self.expect(self._current if self._current.matches(self.written) else Checksum.of(self.written))
-        return self._current
-
+    @hide_from_dynamo
     def holds(self, tensor: Tensor, may_mark: bool = True) -> bool:
         if hasattr(tensor, "placements"):  # a DTensor
             raise ValueError(
@@ -45,13 +41,14 @@ class Seal:
     def is_untouched(self, tensor: Tensor) -> bool:
         return self._checked is not None and self._checked == _state(tensor)
 
+    @hide_from_dynamo
     def renew(self, tensor: Tensor) -> None:
         """Its values are known to be at the plan's scale."""
         if not self.is_untouched(tensor):
             self.expect(Checksum.of(tensor))
 
     def expect(self, checksum: Checksum) -> None:
-        self._current, self.written, self._checked = checksum, None, None
+        self.current, self._checked = checksum, None
 
     def note_read(self, tensor: Tensor) -> None:
         """A few of torch's operators read through a writable address, and two threads must not take off one mark."""

@@ -79,6 +79,8 @@ class Tracer(TorchDispatchMode):
             return traced
 
         self.model = replicate(model, convert)
+        stored = (each.stored for each in self.weights if self.measuring)
+        self._originals = {each.tensor.untyped_storage(): each.name for each in stored}
         for name, module in self.model.named_modules():
             for table, key in user_hooks(module) if name and runtime_factors else ():
                 table[key] = _Observed(table[key], self)
@@ -138,6 +140,11 @@ class Tracer(TorchDispatchMode):
     def memory(self, tensor: Tensor) -> Memory:
         storage = tensor.untyped_storage()
         if storage not in self._memory:  # a constant, which a cast of the model does not reach
+            if name := self._originals.get(storage):
+                raise ValueError(
+                    f"A copy of the model reads the original's {name}, as it does when a `forward` has been replaced "
+                    "by a function that closes over the model. Wrap the model after rescaling it."
+                )
             site = self._site("constant")
             value = Value(site, "part", self.measure(tensor), False, UNSCALED if tensor.numel() else None, anchor=site)
             self._memory[storage] = self.graph.add(value)

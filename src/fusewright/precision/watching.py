@@ -11,7 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from fusewright.core.internals import buffers_of, children_of, is_copied_on_write, parameters_of, read_address
+from fusewright.core.internals import (
+    buffers_of,
+    children_of,
+    hide_from_dynamo,
+    is_copied_on_write,
+    parameters_of,
+    read_address,
+)
 from fusewright.precision.changes import owner
 from fusewright.precision.forms import form
 from fusewright.precision.hooks import all_hooks
@@ -62,9 +69,11 @@ def check_weights(module: nn.Module) -> None:
             raise unknown_scale(qualified(path, changed[0]))
 
 
-def note_rehearsal(module: nn.Module) -> None:
-    for _, part, record in records(module):
+def note_rehearsal(module: nn.Module, written: list[str]) -> None:
+    """`written` names the buffers that the call changed."""
+    for path, part, record in records(module):
         for name, seal, tensor in record.sealed(part):
+            seal.is_state |= qualified(path, name) in written
             if name in parameters_of(part):
                 seal.note_read(tensor)
 
@@ -120,6 +129,7 @@ class Watch:
         except RuntimeError:  # moved to another device, or read under a transform of torch.func
             return False
 
+    @hide_from_dynamo
     def note_own_writes(self) -> None:
         """After a call. A rehearsal doesn't foresee them all, as when one batch norm is switched to training."""
         if self._statistics and self._can_read():

@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from fusewright.core.internals import buffers_of, hide_from_dynamo
+from fusewright.core.internals import buffers_of, ddp_has_overwritten_buffers, hide_from_dynamo
 from fusewright.precision.records import Record, record_of
 from fusewright.precision.seals import Seal
 
@@ -40,10 +40,20 @@ def renew_changed(sealed: Sealed) -> None:
             seal.renew(tensor)
 
 
+def statistics_among(inputs: Iterable[Any]) -> Sealed:
+    """Those that their modules' calls write."""
+    given = {*map(id, inputs)}
+    return [
+        (seal, tensor)
+        for module, name, seal, tensor in _sealed(_all_owners())
+        if id(tensor) in given and name in buffers_of(module) and (module.training or seal.is_state)
+    ]
+
+
 @contextlib.contextmanager
-def own_writes(module: nn.Module) -> Iterator[None]:
-    """Around a call that has not been checked."""
-    held = [(seal, tensor) for seal, tensor in sealed_buffers(module.modules()) if seal.holds(tensor)]
+def own_writes(sealed: Sealed) -> Iterator[None]:
+    """Around a part of a call, which runs apart from that call's check."""
+    held = [(seal, tensor) for seal, tensor in sealed if seal.holds(tensor)]
     try:
         yield
     finally:
@@ -51,9 +61,9 @@ def own_writes(module: nn.Module) -> Iterator[None]:
 
 
 def admit_broadcast(module: nn.Module) -> None:
-    """In training, DDP gives every rank the first one's statistics, and that rank has checked them."""
-    if distributed.is_available() and distributed.is_initialized() and distributed.get_rank():
-        renew_changed([(seal, x) for seal, x in sealed_buffers(module.modules()) if seal.current != seal.planned])
+    """DDP gives every rank the first one's statistics, which that rank checks in this same call."""
+    if ddp_has_overwritten_buffers():
+        renew_changed(sealed_buffers(module.modules()))
 
 
 def admit_optimisers(owner: nn.Module) -> None:
@@ -86,9 +96,8 @@ def _before_step(optimiser: Optimizer, args: tuple[Any, ...], kwargs: dict[str, 
     if not _owners:
         return None
     trained = {id(each) for group in optimiser.param_groups for each in group["params"] if each.requires_grad}
-    owners = [owner for each in _owners.keyrefs() if (owner := each()) is not None]  # other threads may add to it
     sealed = _stepping[optimiser] = [
-        (seal, x) for seal, x in sealed_tensors(owners) if id(x) in trained and seal.holds(x)
+        (seal, x) for seal, x in sealed_tensors(_all_owners()) if id(x) in trained and seal.holds(x)
     ]
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not sealed or not callable(closure):
@@ -112,6 +121,10 @@ def _after_step(optimiser: Optimizer, *_: Any) -> None:
 def _renew(sealed: Sealed) -> None:
     for seal, weight in sealed:
         seal.renew(weight)
+
+
+def _all_owners() -> list[nn.Module]:
+    return [owner for each in _owners.keyrefs() if (owner := each()) is not None]  # other threads may add to it
 
 
 def _sealed(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Seal, Tensor]]:
