@@ -42,7 +42,7 @@ def mark_state(module: nn.Module, state: dict[str, Tensor], prefix: str, metadat
         del state[key]
     if not _is_all_in_weights(module):
         # A byte to an entry comes whole through a cast of the state_dict to any type.
-        mark = torch.tensor([[*each] for each in (_digest(module), *_vouchers(module))], device="cpu")
+        mark = torch.tensor([*_digest(module), *b"".join(_vouchers(module))], device="cpu")
         state[prefix + KEY] = mark.as_subclass(_MarkOfPart) if prefix else mark
 
 
@@ -51,7 +51,8 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     mark = state.pop(prefix + KEY, None)
     if mark is _ADMITTED:
         return
-    digest, *vouchers = [_digest(module)] if mark is None else map(bytes, mark.double().round().byte().tolist())
+    words = [_digest(module)] if mark is None else [bytes(each.tolist()) for each in mark.round().byte().split(4)]
+    digest, vouchers = words[0], {*words[1:]}
     if digest != _digest(module):
         raise ValueError("This state_dict is of a model with another plan. Apply that plan to the original checkpoint.")
     admitted = []
