@@ -247,6 +247,14 @@ def test_ddp_says_when_it_has_overwritten_buffers():
     assert seen == [True, False, False]
 
 
+@pytest.mark.parametrize("change", [lambda table: table.update(a=2), lambda table: table.update(b=1), dict.clear])
+def test_a_dict_has_a_version(change):
+    version = internals.dict_version(table := {"a": 1})
+    assert internals.dict_version(table) == version
+    change(table)
+    assert internals.dict_version(table) != version
+
+
 def test_a_fake_tensor_knows_its_real_one():
     with torch._subclasses.FakeTensorMode() as mode:
         made_up = torch.ones(1)

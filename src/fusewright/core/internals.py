@@ -94,6 +94,9 @@ drop_thread_local: Callable[[str], None] = getattr(_C, "_remove_obj_from_tls", l
 # Dynamo
 
 
+dict_version: Callable[[dict[Any, Any]], int] = _C._dynamo.guards.dict_version  # it changes whenever an entry does
+
+
 def dynamo_is_imported() -> bool:
     """If not, nothing is compiled, and the import would take seconds."""
     return "torch._dynamo" in sys.modules

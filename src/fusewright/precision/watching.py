@@ -14,6 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from fusewright.core.internals import (
     buffers_of,
     children_of,
+    dict_version,
     hide_from_dynamo,
     is_copied_on_write,
     parameters_of,
@@ -95,7 +96,9 @@ class Watch:
     def __init__(self, module: nn.Module, zeros: Iterable[str]) -> None:
         self.switches, self._plans = switches(module), Record.latest_plan
         self.is_concrete = all(map(is_concrete, module.parameters()))
-        self._modules = _Tables([*map(children_of, module.modules()), *_added_to(module)])
+        self._modules = _Tables(map(children_of, module.modules()))
+        self._adapted = [*map(dict.values, _added_to(module))]  # Python may set an attribute without a new version
+        self._settings = [*chain(*self._adapted)]
         self._hooks = RemovableHandle.next_id  # it counts every hook that is registered
         self._eps_places = [(vars(part), name) for _, part, record in records(module) for name in record.eps]
         self._eps = [*starmap(dict.get, self._eps_places)]
@@ -114,7 +117,9 @@ class Watch:
         self._is_on_gpu = any(tensor.is_cuda for tensor in module.parameters())
 
     def has_same_modules(self) -> bool:
-        return self._hooks == RemovableHandle.next_id and self._modules.are_the_same()
+        settings = [*chain(*self._adapted)]
+        are_same = len(settings) == len(self._settings) and all(map(is_, settings, self._settings))
+        return are_same and self._hooks == RemovableHandle.next_id and self._modules.are_the_same()
 
     def has_same_weights(self, may_mark: bool = True) -> bool:
         if self._plans is not Record.latest_plan or not self._weights.are_the_same():
@@ -171,13 +176,14 @@ class _Seals:
 
 
 class _Tables:
+    """Each step's weights push these out of the cache, and a version is one line of it."""
+
     def __init__(self, tables: Iterable[dict[str, Any]]) -> None:
-        self._views = [dict.values(table) for table in tables if table]
-        self._entries = list(chain.from_iterable(self._views))
+        self._tables = [table for table in tables if table]
+        self._versions = [*map(dict_version, self._tables)]
 
     def are_the_same(self) -> bool:
-        entries = list(chain.from_iterable(self._views))
-        return len(entries) == len(self._entries) and all(map(is_, entries, self._entries))
+        return [*map(dict_version, self._tables)] == self._versions
 
 
 def _added_to(module: nn.Module) -> list[dict[str, Any]]:
