@@ -28,7 +28,7 @@ UNSEEN = [
     "If Tom has 3 apples and buys 4 more, how many does he have? Explain.",
 ]
 NEW_TOKENS = 16
-TEXTS = 8
+TEXTS = 24
 
 
 def load(name, dtype=torch.float32):
