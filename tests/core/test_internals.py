@@ -228,7 +228,7 @@ def test_a_compiled_function_knows_what_it_was_made_from():
         assert internals.uncompiled(function) is function
 
 
-def test_ddp_says_when_it_has_overwritten_buffers():
+def test_ddp_says_when_it_has_overwritten_buffers(tmp_path):
     distributed, norm, seen = torch.distributed, nn.BatchNorm1d(2), []
 
     def ask_as_a_later_rank(*_):
@@ -237,7 +237,9 @@ def test_ddp_says_when_it_has_overwritten_buffers():
         assert not internals.ddp_has_overwritten_buffers()
 
     norm.register_forward_hook(ask_as_a_later_rank)
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    distributed.init_process_group(
+        "gloo", store=distributed.FileStore(str(tmp_path / "store"), 1), rank=0, world_size=1
+    )
     try:
         ddp = nn.parallel.DistributedDataParallel(norm)
         with torch.no_grad():  # it sends them once more after training, and no further
