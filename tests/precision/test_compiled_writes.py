@@ -129,6 +129,28 @@ def test_statistics_that_train_after_a_graph_break(compiled):
     assert_same(model(x), original(x))
 
 
+class HandWrittenNorm(nn.BatchNorm1d):
+    def forward(self, x):
+        if self.training:
+            self.running_mean.lerp_(x.mean(0), self.momentum), self.running_var.lerp_(x.var(0), self.momentum)
+        return (x - self.running_mean) / (self.running_var + self.eps).sqrt()
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, HandWrittenNorm])
+@pytest.mark.parametrize("order", [1, -1], ids=["before", "after"])
+@torch.no_grad()
+def test_a_write_to_statistics_in_the_graph_that_trains_them(compiled, kind, order):
+    x = torch.randn(32, 8)
+    original = settle(nn.Sequential(linear(8, 8, 1e6), kind(8)), x)
+    fw.rescale(model := copy.deepcopy(original), x)
+    twice = compiled(lambda model: (model(x + 1), model(x + 2))[1], fullgraph=True)
+    for _ in range(2):
+        assert_same(twice(model.train()), twice(original.train()))
+    steps = [lambda: model[1].running_mean.data.copy_(original[1].running_mean), lambda: model(x)][::order]
+    with refused():
+        compiled(lambda: [each() for each in steps])(), model(x)
+
+
 @torch.no_grad()
 def test_like_layers_share_a_graph(compiled):
     blocks = [Residual(nn.LayerNorm(8), linear(8, 8, 1e6)) for _ in range(4)]

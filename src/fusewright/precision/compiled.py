@@ -6,6 +6,7 @@ traced again, and that is refused as any first call is.
 
 import weakref
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +33,8 @@ from fusewright.precision.records import recorded_changes, records
 from fusewright.precision.replicas import qualified
 from fusewright.precision.watching import Watch, check_weights
 from fusewright.precision.writers import own_writes, statistics_among
+
+_GUARDS = str(Path("precision", "guard.py"))  # in the stack trace of all that a guarded call does
 
 
 class Premises:
@@ -78,11 +81,12 @@ def check_trace(trace: Any, module: nn.Module, zeros: Iterable[str], written: It
     Where the graph may break, this error makes Dynamo run that part in Python, and the call is checked after it.
     """
     scaled = [qualified(path, name) for path, _, record in records(module) for name in (*record.after, *record.eps)]
-    rewritten = {id(traced_input(node)) for node in _written(trace.graph)}
-    for full_name in sorted({*scaled, *zeros} - {*written}):
+    rewritten = {id(traced_input(node)) for node in _written_outside_calls(trace.graph)}
+    for full_name in sorted({*scaled, *zeros}):
         part, name = owner(module, full_name)
         holders = [part, *(table for table in (parameters_of(part), buffers_of(part), vars(part)) if name in table)]
-        if id(getattr(part, name)) in rewritten or any(is_changed_in(trace, holder, name) for holder in holders):
+        is_replaced = full_name not in written and any(is_changed_in(trace, holder, name) for holder in holders)
+        if is_replaced or id(getattr(part, name)) in rewritten:
             raise ValueError(
                 f"This graph changes {full_name} and then calls the rescaled model, so that call can't be checked. "
                 "Make the change outside the compiled function."
@@ -102,11 +106,14 @@ def adapt_trace(guard_type: type) -> None:
 
 
 def _with_statistics(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    inputs, foreign = graph.find_nodes(op="placeholder"), _written_outside_calls(graph)
+    own = [at for at, node in enumerate(inputs) if node not in foreign]
+
     def run(*args: Any) -> Any:
-        with own_writes(statistics_among(args)):
+        with own_writes(statistics_among(args[at] for at in own)):
             return compiled(*args)
 
-    return run if statistics_among(map(traced_input, graph.find_nodes(op="placeholder"))) else compiled
+    return run if statistics_among(map(traced_input, inputs)) else compiled
 
 
 def _with_readers(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,6 +146,14 @@ def _written(graph: torch.fx.Graph) -> list[torch.fx.Node]:
             torch.fx.map_arg(node.args[:1], targets.append)
     written = {_memory(fakes[node]) for node in targets if node in fakes} - {None}
     return [node for node, fake in fakes.items() if node.op == "placeholder" and _memory(fake) in written]
+
+
+def _written_outside_calls(graph: torch.fx.Graph) -> list[torch.fx.Node]:
+    """Of those, the ones that it uses outside every guard. The others are the model's own state."""
+    fakes = traced_tensors(graph)
+    outside = (node for node in graph.nodes if node.op.startswith("call") and _GUARDS not in (node.stack_trace or ""))
+    used = {_memory(fakes[each]) for node in outside for each in node.all_input_nodes if each in fakes}
+    return [node for node in _written(graph) if _memory(fakes[node]) in used]
 
 
 def _memory(fake: Tensor) -> UntypedStorage | None:
