@@ -1,5 +1,7 @@
 """What the tests of writes to scaled weights share."""
 
+import io
+
 import pytest
 import torch
 
@@ -12,6 +14,11 @@ WRITES = {
     "numpy": lambda weight: weight.detach().numpy().__setitem__((3, 9), 1),
     "new memory": lambda weight: setattr(weight, "data", weight.data.flatten().roll(1).view_as(weight)),
 }
+
+
+def reloaded(model):
+    torch.save(model, file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
 def rescaled():

@@ -31,7 +31,7 @@ def view_block(tensor: Tensor) -> None:
     if (block := vars(storage).get(_BLOCK)) is not None:
         start = read_address(tensor) - block.data_ptr()
         if 0 <= start <= _ALIGNMENT and not start % tensor.itemsize:  # `share_memory_` moves a storage
-            _view(tensor, block, start // tensor.itemsize)
+            move_view(tensor, block, start // tensor.itemsize)
     elif _is_in_block(tensor) and not storage.is_shared() and _IS_OURS not in vars(storage):
         with torch.inference_mode(tensor.is_inference()):  # it was unpickled, which has aligned the other weights
             tensor.data = tensor.detach().clone()
@@ -44,7 +44,7 @@ def whole_view(tensor: Tensor) -> Tensor:
         part = _slice(block, int(tensor.storage_offset()) * tensor.itemsize, tensor.nbytes)
         # A slice would not follow a block that moves, so the tensor leaves the block too. Shared memory stays put.
         for each in (view,) if block.is_shared() else (view, tensor):
-            _view(each, part, 0)
+            move_view(each, part, 0)
     return view
 
 
@@ -58,6 +58,7 @@ def _slice(block: UntypedStorage, start: int, size: int) -> UntypedStorage:
     return part
 
 
-def _view(tensor: Tensor, storage: UntypedStorage, offset: int) -> None:
+def move_view(tensor: Tensor, storage: UntypedStorage, offset: int) -> None:
+    """To another storage of the same memory. It keeps its version counter."""
     with torch.inference_mode(tensor.is_inference()):
         tensor.data = tensor.new_empty(0).set_(storage, offset, tensor.shape, tensor.stride())

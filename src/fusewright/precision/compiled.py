@@ -6,14 +6,12 @@ traced again, and that is refused as any first call is.
 
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 
 from fusewright.core.internals import (
-    FakeTensor,
     buffers_of,
     constant_under_dynamo,
     dynamo_trace,
@@ -22,10 +20,9 @@ from fusewright.core.internals import (
     match_forwards_by_type,
     parameters_of,
     traced_input,
-    traced_tensors,
-    version_of,
     wrap_compiled_graph,
 )
+from fusewright.precision.accesses import weights_only_read, written_outside_calls
 from fusewright.precision.changes import owner
 from fusewright.precision.following import fits_any
 from fusewright.precision.marks import reader_of
@@ -33,8 +30,6 @@ from fusewright.precision.records import recorded_changes, records
 from fusewright.precision.replicas import qualified
 from fusewright.precision.watching import Watch, check_weights
 from fusewright.precision.writers import own_writes, statistics_among
-
-_GUARDS = str(Path("precision", "guard.py"))  # in the stack trace of all that a guarded call does
 
 
 class Premises:
@@ -81,7 +76,7 @@ def check_trace(trace: Any, module: nn.Module, zeros: Iterable[str], written: It
     Where the graph may break, this error makes Dynamo run that part in Python, and the call is checked after it.
     """
     scaled = [qualified(path, name) for path, _, record in records(module) for name in (*record.after, *record.eps)]
-    rewritten = {id(traced_input(node)) for node in _written_outside_calls(trace.graph)}
+    rewritten = {id(traced_input(node)) for node in written_outside_calls(trace.graph)}
     for full_name in sorted({*scaled, *zeros}):
         part, name = owner(module, full_name)
         holders = [part, *(table for table in (parameters_of(part), buffers_of(part), vars(part)) if name in table)]
@@ -106,7 +101,7 @@ def adapt_trace(guard_type: type) -> None:
 
 
 def _with_statistics(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    inputs, foreign = graph.find_nodes(op="placeholder"), _written_outside_calls(graph)
+    inputs, foreign = graph.find_nodes(op="placeholder"), written_outside_calls(graph)
     own = [at for at, node in enumerate(inputs) if node not in foreign]
 
     def run(*args: Any) -> Any:
@@ -118,14 +113,7 @@ def _with_statistics(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Cal
 
 def _with_readers(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """Inductor's kernels take the writable address of all that they read, which would take the weights' marks off."""
-    fakes = traced_tensors(graph)
-    memory = {node: _memory(fake) for node, fake in fakes.items()}
-    inputs = graph.find_nodes(op="placeholder")
-    weights = {memory[node] for node in inputs if isinstance(fakes.get(node), nn.Parameter)} - {None}
-    if any(fake.requires_grad and node not in inputs and memory[node] not in weights for node, fake in fakes.items()):
-        return compiled  # a reader would get no gradient
-    weights -= {memory.get(node) for node in (*graph.output_node().all_input_nodes, *_written(graph))}
-    only_read = [at for at, node in enumerate(inputs) if memory.get(node) in weights]
+    only_read = weights_only_read(graph)
 
     def run(*args: Tensor) -> Any:
         given = list(args)
@@ -133,28 +121,4 @@ def _with_readers(graph: torch.fx.Graph, compiled: Callable[..., Any]) -> Callab
             given[at] = reader_of(given[at])
         return compiled(*given)
 
-    return run
-
-
-def _written(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    """The inputs that it writes, through `.data` too, or gives other memory."""
-    fakes = traced_tensors(graph)
-    targets = [node for node, fake in fakes.items() if not fake.is_inference() and version_of(fake)]
-    for node in graph.nodes:  # a fake tensor's version misses the `_foreach` operators
-        name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", "")
-        if name.endswith("_") and not name.endswith("__"):
-            torch.fx.map_arg(node.args[:1], targets.append)
-    written = {_memory(fakes[node]) for node in targets if node in fakes} - {None}
-    return [node for node, fake in fakes.items() if node.op == "placeholder" and _memory(fake) in written]
-
-
-def _written_outside_calls(graph: torch.fx.Graph) -> list[torch.fx.Node]:
-    """Of those, the ones that it uses outside every guard. The others are the model's own state."""
-    fakes = traced_tensors(graph)
-    outside = (node for node in graph.nodes if node.op.startswith("call") and _GUARDS not in (node.stack_trace or ""))
-    used = {_memory(fakes[each]) for node in outside for each in node.all_input_nodes if each in fakes}
-    return [node for node in _written(graph) if _memory(fakes[node]) in used]
-
-
-def _memory(fake: Tensor) -> UntypedStorage | None:
-    return fake.untyped_storage() if type(fake) is FakeTensor and fake.layout is torch.strided else None
+    return run if only_read else compiled

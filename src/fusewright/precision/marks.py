@@ -22,7 +22,7 @@ from fusewright.core.internals import (
     is_copied_on_write,
     lazy_clone,
 )
-from fusewright.precision.alignment import view_block
+from fusewright.precision.alignment import move_view, view_block
 from fusewright.precision.memory import covers_storage
 
 _marking = threading.Lock()  # torch would give one block two owners
@@ -61,8 +61,7 @@ def reader_of(tensor: Tensor) -> Tensor:
         return tensor
     if (key := layout(tensor)) not in mark.readers:
         with torch.inference_mode(tensor.is_inference()), dispatch_modes_disabled():
-            reader = tensor.detach()  # it shares the version counter
-            reader.data = tensor.new_empty(0).set_(borrowed_storage(tensor), 0, tensor.shape, tensor.stride())
+            move_view(reader := tensor.detach(), borrowed_storage(tensor), 0)
         mark.readers[key] = reader
     return mark.readers[key]
 

@@ -73,8 +73,10 @@ def admit_state(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
                 wide = tensor.detach().to(torch.promote_types(tensor.dtype, torch.float32), copy=True)
                 state[key] = tensor = scale_tensor(wide, record.of("tensor", name)).to(tensor.dtype)
                 known = seal.planned if seal.planned.matches(tensor) else None
-            elif not known and _voucher(qualified(path, name), (known := Checksum.of(tensor)).sums[0]) not in vouchers:
-                raise _foreign(key)
+            elif not known:
+                known = Checksum.of(tensor)
+                if _voucher(qualified(path, name), known.sums[0]) not in vouchers:
+                    raise _foreign(key)
             admitted.append((seal, known or Checksum.of(tensor)))
     for seal, checksum in admitted:
         seal.expect(checksum)

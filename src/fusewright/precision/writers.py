@@ -74,10 +74,8 @@ def admit_optimisers(owner: nn.Module) -> None:
 
 def merge(adapter: nn.Module, method: str, /, *args: Any, **kwargs: Any) -> Any:
     """Stands in for one of an adapter's `MERGING` methods. Pickles name it."""
-    sealed, parts = (
-        sealed_tensors(adapter.modules()),
-        {name for name, _ in adapter.named_modules(remove_duplicate=False)},
-    )
+    sealed = sealed_tensors(adapter.modules())
+    parts = {name for name, _ in adapter.named_modules(remove_duplicate=False)}
     is_as_rescaled = parts <= (record_of(adapter) or Record()).parts and all(seal.holds(x) for seal, x in sealed)
     result = getattr(type(adapter), method)(adapter, *args, **kwargs)
     if is_as_rescaled:
